@@ -1,0 +1,3 @@
+from remote_tune.cli import main
+
+main()

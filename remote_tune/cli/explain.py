@@ -1,0 +1,55 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from remote_tune.cli import options
+from remote_tune.protocol.errors import UsageError
+
+
+@click.command("explain")
+@options.workload
+@click.option("--profile", required=True, metavar="PROFILE", help="One of `remote-tune profiles`.")
+@options.device
+@options.max_split
+@click.option(
+    "--sample",
+    type=click.IntRange(1, 10_000),
+    metavar="N",
+    help="Write N random candidates of each workload.",
+)
+@click.option(
+    "-o", "--output", type=options.output_folder, metavar="DIR", help="Where --sample writes."
+)
+@options.seed
+@options.as_json
+def command(
+    words: tuple[str, ...],
+    profile: str,
+    sample: int | None,
+    output: Path | None,
+    seed: int,
+    as_json: bool,
+    **terms: Any,
+) -> int:
+    """Show a workload's space on a board, and what each bound removes. Needs no board.
+
+    Example: remote-tune explain matmul a=512x512 b=512x512 --profile rk3399
+    """
+    from remote_tune.export.manifest import write_program
+    from remote_tune.tuning.explanation import explain, profile_target
+    from remote_tune.workloads.parsing import read_workloads
+
+    if (sample is None) != (output is None):
+        raise UsageError("--sample N and -o DIR go together")
+    workloads, refusals, written = read_workloads(words), options.Refusals(), 0
+    profile_target(profile, **terms)
+    for _, explanation in refusals.passing(workloads, lambda item: explain(item, profile, **terms)):
+        options.show(explanation, as_json)
+        for candidate in explanation.sample(sample or 0, seed):
+            assert output
+            write_program(candidate.build(), output / f"{written:04}")
+            written += 1
+    if output:
+        options.notice(f"wrote {written} candidates under {output}")
+    return refusals.status

@@ -1,0 +1,98 @@
+"""The arguments and options that several commands share."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from remote_tune.protocol.errors import Error
+
+if TYPE_CHECKING:
+    from remote_tune.workloads.base import Workload
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "": 1, "m": 60, "min": 60, "h": 3600}
+
+
+def together(*decorators: Decorator) -> Decorator:
+    def apply(function: Callable[..., Any]) -> Callable[..., Any]:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+def duration(text: str) -> float:
+    """Seconds, from text like 90s, 10m or 1h30m."""
+    compact = "".join(text.lower().split())
+    part = r"([0-9]+(?:\.[0-9]+)?)(ms|min|sec|[smh]|$)"
+    if len(compact) > 40 or not re.fullmatch(f"(?:{part})+", compact):
+        raise ValueError(f"{text!r} should be a time such as 90s, 10m or 1h30m")
+    return sum(float(number) * SECONDS[unit] for number, unit in re.findall(part, compact))
+
+
+workload = click.argument("words", metavar="WORKLOAD", nargs=-1, required=True)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+max_split = click.option(
+    "--max-split", type=int, metavar="N", help="The largest per-thread factor; 16 on a Mali."
+)
+seed = click.option(
+    "--seed", type=click.IntRange(0), default=0, metavar="N", help="For the search."
+)
+tracker = together(
+    click.option(
+        "--tracker", metavar="HOST:PORT", help="Default: REMOTE_TUNE_TRACKER, or this machine."
+    ),
+    click.option("--token", metavar="TOKEN", help="Default: REMOTE_TUNE_TOKEN, or this machine's."),
+)
+device = together(
+    click.option("--device", metavar="DEVICE", help="opencl or cpu; or opencl:1, cpu:little."),
+    click.option("--threads", type=int, metavar="N", help="CPU threads. Default: one a core."),
+)
+where = together(
+    click.option(
+        "--key", metavar="KEY", help="Use the boards with this key. Default: this machine."
+    ),
+    tracker,
+    click.option(
+        "--board", metavar="NAME", help="Use only boards like this one, if a key has several kinds."
+    ),
+    click.option("--simulate", metavar="PROFILE", help="Use this machine under a board's limits."),
+    device,
+    click.option(
+        "--priority", type=int, default=0, metavar="N", help="Higher goes first on shared boards."
+    ),
+)
+output_folder = click.Path(file_okay=False, path_type=Path)
+
+
+def notice(text: str) -> None:
+    click.echo(text, err=True)
+
+
+def show(result: Any, as_json: bool) -> None:
+    click.echo(json.dumps(result.to_json()) if as_json else str(result))
+
+
+class Refusals:
+    """In a list, a workload that the device cannot run is reported, and the others go on."""
+
+    def __init__(self) -> None:
+        self.status = 0
+
+    def passing(
+        self, workloads: Sequence["Workload"], action: Callable[["Workload"], Any]
+    ) -> Iterator[tuple["Workload", Any]]:
+        for item in workloads:
+            try:
+                yield item, action(item)
+            except Error as error:
+                if len(workloads) == 1:
+                    raise
+                notice(f"Error: skipped `{item}`: {error}")
+                self.status = 1

@@ -1,0 +1,93 @@
+import time
+from typing import Any
+
+import click
+
+from remote_tune.cli import options
+
+STARTED = time.monotonic()
+
+
+@click.command("tune")
+@options.workload
+@options.where
+@click.option(
+    "--trials",
+    type=int,
+    metavar="N",
+    help="In all, counting those on record. Default: 64 a workload.",
+)
+@click.option(
+    "--time", "time_s", type=options.duration, metavar="TIME", help="Stop after 90s, 10m or 2h."
+)
+@options.seed
+@options.max_split
+@click.option(
+    "--timeout",
+    "timeout_s",
+    type=options.duration,
+    metavar="TIME",
+    help="For one run of a kernel. Default: grows with the workload.",
+)
+@click.option(
+    "--builders",
+    metavar="N|URL",
+    default="auto",
+    help="Local processes, or a Dask scheduler at tcp://...",
+)
+@click.option("--timings", is_flag=True, help="Show where the wall time went.")
+@options.as_json
+def command(
+    words: tuple[str, ...],
+    trials: int | None,
+    time_s: float | None,
+    seed: int,
+    max_split: int | None,
+    timeout_s: float | None,
+    timings: bool,
+    as_json: bool,
+    **where: Any,
+) -> int:
+    """Search for the fastest correct schedule, and record every trial.
+
+    WORKLOAD is conv2d or matmul with its options, or a .txt list of them.
+
+    Example: remote-tune tune conv2d input=1x64x56x56 weight=64x64x3x3 pad=1 --key rk3399
+    """
+    from remote_tune.cli.progress import Display
+    from remote_tune.tuning.job import Interrupted
+    from remote_tune.tuning.results import target_text
+    from remote_tune.tuning.session import Session
+    from remote_tune.workloads.parsing import read_workloads
+
+    workloads, refusals, display = read_workloads(words), options.Refusals(), Display()
+    with Session(**where, notify=display.notice) as session:
+        runnable = [workload for workload, _ in refusals.passing(workloads, session.check)]
+        if not runnable:
+            return 1
+        display.suffix = " (simulated)" if session.device.simulated else ""
+        display.heading = f"tuning on {target_text(session.target)}"
+        try:
+            with display:
+                results = session.tune_all(
+                    runnable,
+                    trials=trials,
+                    time_s=time_s,
+                    seed=seed,
+                    max_split=max_split,
+                    timeout_s=timeout_s,
+                    progress=display.update,
+                    started=STARTED,
+                )
+            status = refusals.status or int(any(result.best_ms is None for result in results))
+        except Interrupted as interrupted:
+            options.notice("Interrupted. The same command continues from here. The best so far:")
+            results, status = interrupted.results, 130
+    for result in results:
+        options.show(result, as_json)
+    if timings:
+        spent = ", ".join(f"{name} {seconds:.1f} s" for name, seconds in results[0].time_s.items())
+        options.notice(
+            f"{results[0].wall_s:.1f} s in all: {spent} (building and measuring overlap)"
+        )
+    return status

@@ -1,0 +1,1 @@
+"""TIR to Programs: the only place that knows how TVM lowers and generates code."""

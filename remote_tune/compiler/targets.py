@@ -1,0 +1,51 @@
+"""TVM's target for a device's report."""
+
+import functools
+from typing import Any
+
+import tvm
+
+from remote_tune.protocol.devices import Device
+from remote_tune.protocol.errors import Error
+
+TRIPLES = {
+    "aarch64": "aarch64-linux-gnu",
+    "armv7": "armv7a-linux-gnueabihf",
+    "x86_64": "x86_64-linux-gnu",
+}
+# Linux's names for features, and LLVM's.
+ATTRIBUTES = {
+    "aarch64": {"asimd": "neon", "asimdhp": "fullfp16", "asimddp": "dotprod"},
+    "armv7": {"neon": "neon", "vfpv4": "vfp4", "idiva": "hwdiv-arm"},
+    "x86_64": {"sse4_2": "sse4.2"}
+    | {name: name for name in ("avx", "avx2", "fma", "f16c", "bmi2", "avx512f", "avx512vl")},
+}
+
+
+def llvm_options(device: Device) -> dict[str, Any]:
+    assert device.cpu
+    arch, features = device.cpu.arch, device.cpu.features
+    if arch not in TRIPLES:
+        raise Error(f"cannot compile for {arch} CPUs, only for {', '.join(TRIPLES)}")
+    options: dict[str, Any] = {"kind": "llvm", "mtriple": TRIPLES[arch]}
+    attributes = [f"+{name}" for feature, name in ATTRIBUTES[arch].items() if feature in features]
+    if arch == "x86_64":
+        level3 = {"avx2", "fma", "f16c", "bmi2"} <= set(features)
+        options["mcpu"] = "x86-64-v3" if level3 else "x86-64"
+    elif device.name.startswith(("cortex-", "neoverse-")):
+        options["mcpu"] = device.name
+    if arch == "aarch64":
+        attributes.append("-sve")  # an Armv9 core has it, but its kernel may not allow it
+    if arch == "armv7":
+        options["mfloat-abi"] = "hard"
+        attributes += ["+vfp3d16"] if "neon" in features else ["-neon", "+vfp3d16"]
+    return {**options, "mattr": attributes}
+
+
+@functools.cache
+def target_for(device: Device) -> Any:
+    if device.opencl:
+        # Sizes are held to the real limits at launch, where a refusal can say what would fit.
+        return tvm.target.Target("opencl", host="llvm")
+    target = tvm.target.Target(llvm_options(device))
+    return target.with_host(target)

@@ -1,0 +1,1 @@
+"""Programs, and the server, as files to carry to a board."""

@@ -1,0 +1,25 @@
+"""`rpc_server` as one file, for a board with no pip."""
+
+import io
+import zipfile
+from pathlib import Path
+
+PACKAGE = Path(__file__).parents[1]
+PATTERNS = ("protocol/*.py", "server/*.py", "boards/*.toml")
+
+
+def pack_server(path: Path) -> None:
+    files = {
+        f"remote_tune/{file.relative_to(PACKAGE).as_posix()}": file.read_bytes()
+        for pattern in PATTERNS
+        for file in PACKAGE.glob(pattern)
+    }
+    files["remote_tune/__init__.py"] = b""
+    files["__main__.py"] = files["remote_tune/server/__main__.py"]
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w") as packed:
+        for name, content in sorted(files.items()):
+            packed.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(b"#!/usr/bin/env python3\n" + archive.getvalue())
+    path.chmod(0o755)

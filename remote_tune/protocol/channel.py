@@ -1,0 +1,203 @@
+"""A board's or a job's connection to the tracker: always TLS, to the tracker that a token pins."""
+
+import functools
+import queue
+import socket
+import ssl
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Generic, TypeVar
+
+import grpc
+
+from remote_tune.protocol import messages, wire
+from remote_tune.protocol.address import Address
+from remote_tune.protocol.errors import Error, UnreachableError
+from remote_tune.protocol.tokens import CERTIFICATE_NAME, Token, fingerprint
+from remote_tune.protocol.version import PROTOCOL, RELEASE
+
+Received = TypeVar("Received")
+
+CONNECT_LIMIT_S = 4.0
+
+# A ping with no time-out would wait for ever on a frozen peer. Both ends share these settings,
+# because a server drops clients that ping more often than it allows.
+OPTIONS = (
+    ("grpc.max_receive_message_length", messages.MAX_MESSAGE_BYTES),
+    ("grpc.keepalive_time_ms", 5_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 1_000),
+    ("grpc.http2.max_ping_strikes", 0),
+)
+
+_FINAL = {
+    grpc.StatusCode.UNAUTHENTICATED,
+    grpc.StatusCode.PERMISSION_DENIED,
+    grpc.StatusCode.FAILED_PRECONDITION,
+    grpc.StatusCode.INVALID_ARGUMENT,
+    grpc.StatusCode.RESOURCE_EXHAUSTED,
+    grpc.StatusCode.ALREADY_EXISTS,
+    grpc.StatusCode.UNIMPLEMENTED,
+}
+
+
+class ImpostorError(UnreachableError):
+    """Something answered that is not the token's tracker. Nothing was sent to it."""
+
+
+def pinned_certificate(address: Address, pin: str) -> bytes:
+    """Fetch the tracker's certificate. gRPC cannot trust a fingerprint, but can trust this."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    context.set_alpn_protocols(["h2"])
+    try:
+        plain = socket.create_connection((address.host, address.port), CONNECT_LIMIT_S)
+    except (OSError, UnicodeError) as error:
+        raise UnreachableError(
+            f"no tracker answers at {address} ({getattr(error, 'strerror', None) or error}): "
+            "start one with `remote-tune tracker --host 0.0.0.0`, or correct --tracker"
+        ) from None
+    try:
+        with plain, context.wrap_socket(plain) as secure:
+            der = secure.getpeercert(binary_form=True) or b""
+    except TimeoutError:
+        raise UnreachableError(
+            f"{address} accepts connections but does not answer: is the tracker frozen?"
+        ) from None
+    except OSError:
+        raise ImpostorError(
+            f"{address} does not speak remote-tune's TLS protocol; it may be TVM's own "
+            "rpc_tracker: start `remote-tune tracker` and point --tracker at that"
+        ) from None
+    if fingerprint(der) != pin:
+        raise ImpostorError(
+            f"the tracker at {address} is not the one that issued this token: "
+            "run `remote-tune token` on its machine, or correct --tracker"
+        )
+    return ssl.DER_cert_to_PEM_cert(der).encode()
+
+
+class Channel:
+    """Every method raises UnreachableError if trying again may help, and Error if it cannot."""
+
+    def __init__(self, address: Address, token: Token) -> None:
+        self.address = address
+        credentials = grpc.ssl_channel_credentials(pinned_certificate(address, token.pin))
+        options = [
+            *OPTIONS,
+            ("grpc.ssl_target_name_override", CERTIFICATE_NAME),
+            ("grpc.enable_http_proxy", 0),  # the certificate came directly, so this must too
+            ("grpc.use_local_subchannel_pool", 1),  # a new channel must not inherit a dead socket
+        ]
+        self._channel = grpc.secure_channel(f"dns:///{address}", credentials, options)
+        self._metadata = (
+            ("authorization", f"Bearer {token.reveal()}"),
+            ("protocol", str(PROTOCOL)),
+            ("release", RELEASE),
+        )
+
+    def __enter__(self) -> "Channel":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def farm(self) -> messages.Farm:
+        try:
+            call = self.method("unary_unary", "List", messages.Farm)
+            return call(messages.Empty(), timeout=messages.SILENCE_S)
+        except (grpc.RpcError, ValueError) as error:
+            raise self.explain(error) from None
+
+    def put(self, data: bytes | memoryview) -> str:
+        view, step = memoryview(data), messages.CHUNK_BYTES
+        chunks = (messages.Chunk(bytes(view[at : at + step])) for at in range(0, len(view), step))
+        try:
+            return self.method("stream_unary", "Put", messages.BlobName)(chunks).digest
+        except (grpc.RpcError, ValueError) as error:
+            raise self.explain(error) from None
+
+    def get(self, digest: str) -> Iterator[bytes]:
+        try:
+            call = self.method("unary_stream", "Get", messages.Chunk)
+            for chunk in call(messages.BlobName(digest)):
+                yield chunk.data
+        except (grpc.RpcError, ValueError) as error:
+            raise self.explain(error) from None
+
+    def method(self, shape: str, name: str, reply: type) -> Any:
+        call = getattr(self._channel, shape)(
+            f"/{wire.SERVICE}/{name}", wire.dumps, functools.partial(wire.loads, reply)
+        )
+        return functools.partial(call, metadata=self._metadata)
+
+    def explain(self, error: Any) -> Error:
+        """gRPC raises ValueError for a call on a channel that another thread has closed."""
+        if isinstance(error, grpc.RpcError) and error.code() in _FINAL:
+            return Error(f"the tracker at {self.address} refused: {error.details()}")
+        return UnreachableError(f"lost the tracker at {self.address}")
+
+
+class Conversation(Generic[Received]):
+    """A two-way stream that ends, with UnreachableError, when the tracker falls silent."""
+
+    def __init__(
+        self,
+        channel: Channel,
+        name: str,
+        reply: type[Received],
+        hello: Any,
+        heartbeat: Callable[[], Any],
+    ) -> None:
+        self.channel = channel
+        self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._ended = threading.Event()
+        self._heard = time.monotonic()
+        self.send(hello)
+        self._call = channel.method("stream_stream", name, reply)(self._outgoing(heartbeat))
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def send(self, message: Any) -> threading.Event:
+        """Returns an event that is set once gRPC has written the message."""
+        written = threading.Event()
+        self._outbox.put((message, written))
+        return written
+
+    def __iter__(self) -> Iterator[Received]:
+        try:
+            for message in self._call:
+                self._heard = time.monotonic()
+                yield message
+        except grpc.RpcError as error:
+            raise self.channel.explain(error) from None
+        finally:
+            self.close()
+        raise self.channel.explain(None)
+
+    def close(self) -> None:
+        self._ended.set()
+        self._outbox.put(None)
+        self._call.cancel()
+
+    def _outgoing(self, heartbeat: Callable[[], Any]) -> Iterable[Any]:
+        while True:
+            try:
+                item = self._outbox.get(timeout=messages.HEARTBEAT_S)
+            except queue.Empty:
+                yield heartbeat()
+                continue
+            if item is None:
+                return
+            yield item[0]
+            item[1].set()  # gRPC asks for the next message only when this one is written
+
+    def _watch(self) -> None:
+        while not self._ended.wait(1.0):
+            if time.monotonic() - self._heard > messages.SILENCE_S:
+                self.close()

@@ -1,0 +1,86 @@
+"""What a board reports of itself. The host compiles for this report and nothing else."""
+
+import hashlib
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Kind(StrEnum):
+    OPENCL = "opencl"
+    CPU = "cpu"
+
+
+@dataclass(frozen=True)
+class OpenCLInfo:
+    platform: str
+    driver: str
+    is_gpu: bool
+    compute_units: int
+    max_group: int
+    max_item_sizes: tuple[int, ...]
+    local_memory_bytes: int
+    float_lanes: int  # the native vector width
+    watchdog_s: float = 0.0  # the kernel driver kills a launch that runs this long
+
+
+@dataclass(frozen=True)
+class CpuInfo:
+    """One cluster of like cores."""
+
+    arch: str  # aarch64, armv7 or x86_64
+    cluster: str  # big, mid or little
+    cores: tuple[int, ...]
+    features: tuple[str, ...]  # as Linux names them
+
+
+@dataclass(frozen=True)
+class Device:
+    """An OpenCL device or a CPU cluster: exactly one of `opencl` and `cpu` is set."""
+
+    name: str
+    dtypes: tuple[str, ...]
+    memory_bytes: int
+    max_buffer_bytes: int
+    opencl: OpenCLInfo | None = None
+    cpu: CpuInfo | None = None
+    simulated: str = ""  # the profile whose limits it imitates
+    timed_on: str = ""  # for a simulated device, what really runs the kernels
+
+    @property
+    def kind(self) -> Kind:
+        return Kind.OPENCL if self.opencl else Kind.CPU
+
+    @property
+    def identity(self) -> str:
+        """Equal only for devices whose timings can be compared. Records are keyed by it."""
+        parts: list[object] = [self.kind, self.name]
+        if self.opencl:
+            parts += [self.opencl.driver, self.opencl.compute_units]
+        if self.cpu:
+            features = hashlib.sha256(" ".join(sorted(self.cpu.features)).encode()).hexdigest()
+            parts += [self.cpu.arch, len(self.cpu.cores), features[:8]]
+        if self.simulated:
+            parts += [f"simulated {self.simulated} on {self.timed_on}"]
+        return "|".join(map(str, parts))
+
+    @property
+    def label(self) -> str:
+        """The name to show beside a timing."""
+        if self.simulated:
+            return f"simulated {self.simulated} (timed on {self.timed_on}, not on the board)"
+        return self.name
+
+
+@dataclass(frozen=True)
+class Board:
+    """OpenCL devices, best first, then CPU clusters, fastest first."""
+
+    devices: tuple[Device, ...]
+    opencl_problem: str = ""  # why there is no OpenCL device, and the cure
+
+    def of_kind(self, kind: Kind) -> list[Device]:
+        return [device for device in self.devices if device.kind is kind]
+
+    @property
+    def simulated(self) -> bool:
+        return any(device.simulated for device in self.devices)

@@ -1,0 +1,1 @@
+"""How to compute: templates, each with its bounded space. They load without TVM."""

@@ -1,0 +1,118 @@
+"""All the ways to compute one workload on one target, as one table for the search."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from remote_tune.protocol.errors import Error
+from remote_tune.protocol.program import Program
+from remote_tune.schedules.limits import Limits, Target
+from remote_tune.schedules.registry import TEMPLATES
+from remote_tune.schedules.template import Template
+from remote_tune.search.space import Config, Space
+from remote_tune.workloads.base import Workload
+
+
+def limits_for(workload: Workload, target: Target) -> Limits:
+    return Limits.of(target, next(t.dtype for t in workload.tensors if t.is_result))
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """Everything that is needed to build one Program, on any machine."""
+
+    workload: Workload
+    target: Target
+    template: Template
+    config: Config
+
+    def describe(self) -> str:
+        limits = limits_for(self.workload, self.target)
+        return f"{self.template.name}: {self.template.describe(self.workload, limits, self.config)}"
+
+    def build(self) -> Program:
+        from remote_tune.compiler.builder import ProgramBuilder  # TVM takes a second to import
+
+        builder = ProgramBuilder(self.target.device, self.target.threads)
+        tensors = {t.name: builder.declare(t, t.name) for t in self.workload.tensors}
+        limits = limits_for(self.workload, self.target)
+        self.template.emit(builder, self.workload, limits, self.config, tensors)
+        return builder.program()
+
+
+class Candidates:
+    def __init__(self, workload: Workload, target: Target) -> None:
+        self.workload, self.target = workload, target
+        self.limits = limits_for(workload, target)
+        self.spaces: list[tuple[Template, Space]] = [
+            (template, template.space(workload, self.limits))
+            for template in TEMPLATES
+            if template.applies(workload, self.limits)
+        ]
+        self._starts = np.cumsum([0, *(len(space) for _, space in self.spaces)])
+        if not len(self):
+            raise Error(
+                f"no schedule for `{workload}` is within the bounds on {target.device.name}"
+            )
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __getitem__(self, row: int) -> Candidate:
+        number = int(np.searchsorted(self._starts, row, "right")) - 1
+        template, space = self.spaces[number]
+        config = space.config(row - self._starts[number])
+        return Candidate(self.workload, self.target, template, config)
+
+    @cached_property
+    def default(self) -> int:
+        return int(np.argmax(self.prior))
+
+    @cached_property
+    def prior(self) -> NDArray[np.float32]:
+        return np.nan_to_num(self.column("prior"), nan=1.0)
+
+    @cached_property
+    def knob_names(self) -> list[str]:
+        return ["template", *dict.fromkeys(name for _, s in self.spaces for name in s.knobs)]
+
+    @cached_property
+    def feature_names(self) -> list[str]:
+        derived = (name for _, space in self.spaces for name in space.columns)
+        return list(dict.fromkeys([*self.knob_names, *derived]))
+
+    def features(
+        self, names: Sequence[str] | None = None, rows: list[int] | slice = slice(None)
+    ) -> NDArray[np.float32]:
+        return np.stack([self.column(name)[rows] for name in names or self.feature_names], axis=1)
+
+    def column(self, name: str) -> NDArray[np.float32]:
+        """NaN in the rows of templates that lack it."""
+        parts = [
+            np.broadcast_to(
+                TEMPLATES.index(t) if name == "template" else s.columns.get(name, np.nan), len(s)
+            )
+            for t, s in self.spaces
+        ]
+        return np.concatenate(parts).astype(np.float32)
+
+    def find(self, template_name: str, revision: int, config: Config) -> int | None:
+        for start, (template, space) in zip(self._starts, self.spaces, strict=False):
+            if (template.name, template.revision) == (template_name, revision):
+                row = space.find(config)
+                return None if row is None else int(start) + row
+        return None
+
+    def nearest(self, template_name: str, config: Config) -> int | None:
+        """The row most like a configuration from another shape or another device."""
+        for start, (template, space) in zip(self._starts, self.spaces, strict=False):
+            if template.name == template_name and len(space):
+                distance = -self.prior[start : start + len(space)] / self.prior.max()
+                for name in config.keys() & space.knobs.keys():
+                    gap = np.abs(np.log2((space.columns[name] + 0.5) / (config[name] + 0.5)))
+                    distance = distance + gap * (4.0 if name.startswith("tile") else 0.05)
+                return int(start + np.argmin(distance))
+        return None

@@ -1,0 +1,325 @@
+"""A strided sum of products, which is what matmul and every form of conv2d come down to.
+
+    out[batch, row, column] = sum over depth of a[batch, row, depth] * b[batch, depth, column]
+
+Vectors run along the columns. This module has the parts that CPU and OpenCL share: the
+description, the packing of `b`, and the innermost tile.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from remote_tune.compiler.tensor import Expr, Tensor, floor_power_of_two, pieces
+from remote_tune.schedules.bounds import ceil_div
+from remote_tune.schedules.output import Output
+
+if TYPE_CHECKING:
+    from remote_tune.compiler.builder import ProgramBuilder
+    from remote_tune.compiler.kernel import KernelWriter, Register
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A loop, and how far one step of it moves in each tensor."""
+
+    extent: int
+    a: int = 0
+    b: int = 0
+    out: int = 0
+    bias: int = 0
+
+    @property
+    def strides(self) -> tuple[int, int, int, int]:
+        return self.a, self.b, self.out, self.bias
+
+
+def merged(axes: Iterable[Axis]) -> tuple[Axis, ...]:
+    """The fewest loops that visit the same places in the same order; at least one."""
+    result: list[Axis] = []
+    for axis in (axis for axis in axes if axis.extent > 1):
+        if result and result[-1].strides == tuple(s * axis.extent for s in axis.strides):
+            axis = dataclasses.replace(axis, extent=result.pop().extent * axis.extent)
+        result.append(axis)
+    return tuple(result) or (Axis(1),)
+
+
+def volume(axes: Iterable[Axis]) -> int:
+    return math.prod(axis.extent for axis in axes)
+
+
+@dataclass(frozen=True)
+class Place:
+    """An offset into each tensor."""
+
+    a: Expr = 0
+    b: Expr = 0
+    out: Expr = 0
+    bias: Expr = 0
+
+    def moved(self, axis: Axis, steps: Expr) -> "Place":
+        here = (self.a, self.b, self.out, self.bias)
+        return Place(*(x + steps * s if s else x for x, s in zip(here, axis.strides, strict=True)))
+
+    def at(self, k: "KernelWriter", axes: Sequence[Axis], index: Expr) -> "Place":
+        place = self
+        for axis, digit in zip(axes, k.unravel(index, [x.extent for x in axes]), strict=True):
+            place = place.moved(axis, digit)
+        return place
+
+
+@dataclass(frozen=True)
+class Contraction:
+    batch: tuple[Axis, ...]
+    rows: tuple[Axis, ...]  # taken together, they step evenly through the output
+    columns: Axis
+    depth: tuple[Axis, ...]
+    constant: bool  # whether `b` may be packed ahead of time
+
+    @property
+    def products(self) -> int:
+        return volume([*self.batch, *self.rows, self.columns, *self.depth])
+
+    @property
+    def can_read_in_place(self) -> bool:
+        return self.columns.b == 1 or self.columns.extent == 1
+
+    def packed(self, width: int) -> tuple["Contraction", int]:
+        """The same sums with `b` in panels of [depth][width], and the size of that buffer.
+
+        `columns.b` becomes the stride for the first column of a panel.
+        """
+        depth, size = _dense(self.depth, width)
+        columns = dataclasses.replace(self.columns, b=size // width)
+        panels = ceil_div(columns.extent, width)
+        batch, size = _dense(self.batch, size * panels, keep_shared=True)
+        return Contraction(batch, self.rows, columns, depth, self.constant), size
+
+
+def _dense(
+    axes: Sequence[Axis], size: int, keep_shared: bool = False
+) -> tuple[tuple[Axis, ...], int]:
+    result: list[Axis] = []
+    for axis in reversed(axes):
+        shared = keep_shared and axis.b == 0
+        result.insert(0, axis if shared else dataclasses.replace(axis, b=size))
+        size *= 1 if shared else axis.extent
+    return tuple(result), size
+
+
+def panel_cases(k: "KernelWriter", first: Expr, width: int, extent: int) -> Iterator[int]:
+    """How many of the `width` items from `first` exist. A short last tile gets its own code."""
+    if extent % width == 0 or extent < width:
+        yield min(width, extent)
+        return
+    for whole in k.cases(first + width <= extent):
+        yield width if whole else extent % width
+
+
+def copy_panel_row(
+    k: "KernelWriter",
+    source: Tensor,
+    origin: Expr,
+    stride: int,
+    target: Tensor,
+    index: Expr,
+    valid: int,
+    lanes: int,
+) -> None:
+    for start in range(0, valid, lanes):
+        value = k.gather(source, origin + start * stride, lanes, valid - start, stride)
+        k.store(target, index + start, value)
+
+
+def pack(
+    builder: "ProgramBuilder", c: Contraction, b: Tensor, dtype: str, width: int, lanes: int
+) -> tuple[Contraction, Tensor]:
+    """Add a kernel that copies `b` into panels."""
+    packed, size = c.packed(width)
+    own = [axis for axis in c.batch if axis.b]
+    panels, depth = ceil_div(c.columns.extent, width), volume(c.depth)
+    with builder.kernel("pack", dtype, 4 * size, setup=c.constant) as k:
+        target = builder.scratch("packed", size, k.dtype)
+        for step, panel, batch in k.grid(depth, panels, volume(own)):
+            place = Place().at(k, own, batch).at(k, c.depth, step).moved(c.columns, panel * width)
+            origin, index = k.let(place.b), k.let(((batch * panels + panel) * depth + step) * width)
+            for valid in panel_cases(k, panel * width, width, c.columns.extent):
+                copy_panel_row(k, b, origin, c.columns.b, target, index, valid, lanes)
+    return packed, target
+
+
+def unrolled(
+    k: "KernelWriter", axes: Sequence[Axis], most: int
+) -> Iterator[tuple[Place, list[Place]]]:
+    """Loop over the axes in blocks of up to `most` steps: each block's start, and its steps."""
+    outer, steps = list(axes), [Place()]
+    while outer and outer[-1].extent * len(steps) <= most:
+        axis = outer.pop()
+        steps = [step.moved(axis, i) for i in range(axis.extent) for step in steps]
+    if not outer:
+        yield Place(), steps
+        return
+    axis, factor = outer.pop(), max(1, most // len(steps))
+    blocks, left = divmod(axis.extent, factor)
+    for start in _nest(k, outer, Place()):
+        for block in k.range(blocks):
+            inner = [step.moved(axis, i) for i in range(factor) for step in steps]
+            yield start.moved(axis, block * factor), inner
+        if left:
+            inner = [step.moved(axis, i) for i in range(left) for step in steps]
+            yield start.moved(axis, blocks * factor), inner
+
+
+def _nest(k: "KernelWriter", axes: Sequence[Axis], start: Place) -> Iterator[Place]:
+    if not axes:
+        yield start
+        return
+    for index in k.range(axes[0].extent):
+        yield from _nest(k, axes[1:], start.moved(axes[0], index))
+
+
+class Scalars:
+    """Reads single elements at known offsets, each once, by vector loads where a GPU gains."""
+
+    def __init__(
+        self,
+        k: "KernelWriter",
+        tensor: Tensor,
+        base: Expr,
+        offsets: Iterable[int],
+        lanes: int,
+        aligned: bool,
+    ) -> None:
+        self._k, self._tensor, self._base, self._aligned = k, tensor, k.let(base), aligned
+        self._values: dict[tuple[int, int], Expr] = {}
+        self._runs: dict[int, tuple[int, int]] = {}
+        wanted = set(offsets)
+        for offset in sorted(wanted):
+            if offset not in self._runs:
+                run = lanes
+                while run > 1 and not self._is_worthwhile(range(offset, offset + run), wanted):
+                    run //= 2
+                self._runs |= dict.fromkeys(range(offset, offset + run), (offset, run))
+
+    @staticmethod
+    def _is_worthwhile(run: range, wanted: set[int]) -> bool:
+        used = len(wanted.intersection(run))
+        return run[-1] <= max(wanted) and used > 1 and 2 * used >= len(run)
+
+    def __getitem__(self, offset: int) -> Expr:
+        start, lanes = run = self._runs[offset]
+        if run not in self._values:
+            aligned = self._aligned and start % lanes == 0
+            self._values[run] = self._k.load(self._tensor, self._base + start, lanes, aligned)
+        return self._k.shuffle([self._values[run]], [offset - start])
+
+
+@dataclass(frozen=True)
+class Panel:
+    """Where a tile's columns of `b` start."""
+
+    tensor: Tensor
+    start: Expr
+    padded: bool  # whether whole vectors may be read past the last column
+    aligned: bool
+
+
+@dataclass(frozen=True)
+class RowRun:
+    """Rows of `a` at known offsets from one base."""
+
+    base: Expr
+    offsets: Sequence[int]
+    aligned: bool = False
+
+
+class Tile:
+    """Rows by vectors of sums, held in registers."""
+
+    def __init__(self, k: "KernelWriter", rows: int, valid: int, lanes: int) -> None:
+        self._k, self.lanes, self.valid = k, lanes, valid
+        self.sums: list[list[Register]] = [
+            k.registers(len(self.starts), lanes) for _ in range(rows)
+        ]
+
+    @property
+    def starts(self) -> range:
+        """The first column of each vector in use. `valid` may be lowered for a short last tile."""
+        return range(0, self.valid, self.lanes)
+
+    def begin(self, output: Output, biases: Sequence[Expr], stride: int) -> None:
+        """Start from the bias. `biases` has an index for each row, or one for all."""
+        k = self._k
+        for vector, start in enumerate(self.starts):
+            values = [
+                output.initial(k, index + start * stride, self.lanes, self.valid - start, stride)
+                for index in biases
+            ]
+            for row, sums in enumerate(self.sums):
+                k.assign(sums[vector], values[row % len(values)])
+
+    def accumulate(
+        self,
+        a: Tensor,
+        runs: Sequence[RowRun],
+        panel: Panel,
+        depth: Sequence[Axis],
+        unroll: int,
+        load_lanes: int = 1,
+    ) -> None:
+        k = self._k
+        for start, steps in unrolled(k, merged(depth), unroll):
+            even = _steps_evenly(merged(depth), len(steps), load_lanes)
+            readers = [
+                Scalars(
+                    k,
+                    a,
+                    run.base + start.a,
+                    (offset + step.a for offset in run.offsets for step in steps),
+                    load_lanes,
+                    run.aligned and even,
+                )
+                for run in runs
+            ]
+            rows = [(r, x) for r, run in zip(readers, runs, strict=True) for x in run.offsets]
+            origin = k.let(panel.start + start.b)
+            for step in steps:
+                vectors = [self._vector(panel, origin + (step.b + x), x) for x in self.starts]
+                for sums, (reader, offset) in zip(self.sums, rows, strict=True):
+                    scalar = k.splat(reader[offset + step.a], self.lanes)
+                    for register, vector in zip(sums, vectors, strict=False):
+                        k.assign(register, scalar * vector + register.value)
+
+    def finish(self, output: Output, c: Contraction, index: Expr, rows: Sequence[int]) -> None:
+        """Store some consecutive rows, the first of them at `index`."""
+        for vector, start in enumerate(self.starts):
+            values = [self.sums[row][vector].value for row in rows]
+            valid = min(self.lanes, self.valid - start)
+            first = index + start * c.columns.out
+            output.store_rows(self._k, first, values, valid, c.rows[-1].out, c.columns.out)
+
+    def _vector(self, panel: Panel, index: Expr, start: int) -> Expr:
+        if panel.padded or self.valid - start >= self.lanes:
+            return self._k.load(panel.tensor, index, self.lanes, panel.aligned)
+        return self._k.gather(panel.tensor, index, self.lanes, self.valid - start)
+
+
+def _steps_evenly(depth: Sequence[Axis], block: int, lanes: int) -> bool:
+    """Whether every block of steps starts at a multiple of `lanes` in `a`."""
+    *outer, inner = depth
+    whole = inner.a % lanes == 0 or (block % lanes == 0 and inner.extent % lanes == 0)
+    return whole and all(axis.a % lanes == 0 for axis in outer)
+
+
+def vector_lanes(width: int, most: int) -> int:
+    """The widest vectors that make up a tile's columns."""
+    return min(length for _, length in pieces(width, floor_power_of_two(most)))
+
+
+def unroll_choices(depth: Sequence[Axis]) -> set[int]:
+    """Small factors, and whole innermost loops, such as a convolution's taps."""
+    inner = [volume(depth[start:]) for start in range(len(depth))]
+    choices = {1, 2, 4, 8} if depth[-1].extent >= 8 else {1}
+    return {n for n in (*choices, *inner) if n <= min(9, volume(depth))}

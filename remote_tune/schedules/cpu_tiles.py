@@ -1,0 +1,263 @@
+"""A contraction on a CPU: cache blocks of register tiles, shared among threads."""
+
+import dataclasses
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from remote_tune.compiler.tensor import Expr, Tensor
+from remote_tune.schedules import contraction
+from remote_tune.schedules.bounds import bound_tiles, ceil_div, divisors
+from remote_tune.schedules.contraction import Contraction, Panel, Place, RowRun, Tile, volume
+from remote_tune.schedules.limits import Limits
+from remote_tune.schedules.output import Output
+from remote_tune.search.space import Column, Config, Space
+
+if TYPE_CHECKING:
+    from remote_tune.compiler.builder import ProgramBuilder
+    from remote_tune.compiler.kernel import KernelWriter
+
+L1_BYTES, L2_BYTES = 32 << 10, 512 << 10  # typical of these boards; only the prior uses them
+MAX_PRIVATE_BYTES = 4 << 20
+MAX_UNROLLED_VECTORS = 224
+
+
+def add_knobs(space: Space, c: Contraction, limits: Limits) -> None:
+    """Adds the feature `cycles` too: an estimate, for the template to make its prior from."""
+    rows, columns, depth, lanes = volume(c.rows), c.columns.extent, volume(c.depth), limits.lanes
+    narrowest = min(lanes, 1 << (columns - 1).bit_length(), 1 << limits.max_split.bit_length() - 1)
+    space.knob("tile_rows", range(1, 17))
+    space.knob("tile_columns", [narrowest, *range(lanes, 8 * lanes + 1, lanes)])
+    padded_columns = ceil_div(columns, narrowest) * narrowest
+    bound_tiles(space, limits, {"tile_rows": rows, "tile_columns": padded_columns})
+    space.feature("vectors", lambda tile_columns: ceil_div(tile_columns, lanes))
+    space.feature("sums", lambda tile_rows, vectors: tile_rows * vectors)
+    space.bound(
+        f"fits {limits.registers} registers",
+        "the sums, one row of the vector operand and a scalar must all stay in registers",
+        lambda sums, vectors, tile_rows: sums + np.minimum(vectors, tile_rows) < limits.registers,
+    )
+    fullest = space.columns["sums"].max()
+    space.bound(
+        "fills the pipeline",
+        "a tile with few sums waits for its own multiply-adds",
+        lambda sums: 2 * sums >= min(fullest, 14),
+    )
+    space.knob("unroll", contraction.unroll_choices(c.depth))
+    space.bound(
+        "short inner loop",
+        "more unrolling only slows the compiler",
+        lambda unroll, sums: unroll * sums <= MAX_UNROLLED_VECTORS,
+    )
+    space.knob("pack", [1] if c.constant or not c.can_read_in_place else [0, 1])
+    space.feature("panels", lambda tile_columns: ceil_div(columns, tile_columns))
+    space.feature("row_tiles", lambda tile_rows: ceil_div(rows, tile_rows))
+    counts = {1, 2, 4, 8, 16, 32, 64, 128, limits.threads, 2 * limits.threads}
+    space.knob("column_blocks", {*counts, *space.columns["panels"].tolist()})
+    space.feature("block_panels", lambda panels, column_blocks: ceil_div(panels, column_blocks))
+    space.knob("row_blocks", counts - {64, 128, 32, 8})
+    space.feature("block_tiles", lambda row_tiles, row_blocks: ceil_div(row_tiles, row_blocks))
+    space.bound(
+        "no empty block",
+        "every block must hold a tile",
+        lambda panels, block_panels, column_blocks, row_tiles, block_tiles, row_blocks: (
+            (ceil_div(panels, block_panels) == column_blocks)
+            & (ceil_div(row_tiles, block_tiles) == row_blocks)
+        ),
+    )
+    outer = c.depth[0].extent
+    splits = [n for n in divisors(outer, 256) if depth // n >= (8 if rows < 8 else 96)]
+    space.knob("depth_blocks", {1, *splits[:: ceil_div(len(splits), 5) or 1], *splits[-1:]})
+    size = limits.itemsize
+    space.feature(
+        "b_block_bytes",
+        lambda block_panels, tile_columns, depth_blocks: (
+            size * block_panels * tile_columns * depth / depth_blocks
+        ),
+    )
+    space.feature(
+        "partial_bytes",
+        lambda block_panels, block_tiles, outputs, depth_blocks: (
+            size * block_panels * block_tiles * outputs * (depth_blocks > 1)
+        ),
+    )
+    private = space.columns["partial_bytes"] + space.columns["b_block_bytes"] * (
+        space.columns["pack"] * (not c.constant)
+    )
+    space.keep(
+        "blocks fit a cache",
+        "a thread's own copies would be larger than any of these boards' caches",
+        private <= max(MAX_PRIVATE_BYTES, private.min()),
+    )
+    space.columns["cycles"] = _cycles(space.columns, c, limits)
+
+
+def _cycles(x: dict[str, Column], c: Contraction, limits: Limits) -> Column:
+    """A rough model of a core with two multiply-add units and two load ports."""
+    rows, columns, depth = volume(c.rows), c.columns.extent, volume(c.depth)
+    lanes, size, batches = limits.lanes, limits.itemsize, volume(c.batch)
+
+    def step(vectors: Column) -> Column:
+        sums, loads = vectors * x["tile_rows"], vectors + x["tile_rows"]
+        busiest = np.maximum(np.maximum(sums, 1.25 * loads) / 2, 4.5)
+        return (busiest + 0.05 * loads + 0.4 / np.minimum(x["unroll"], 4)) * (vectors > 0)
+
+    whole, tail = np.divmod(columns, x["tile_columns"])
+    cycles = x["row_tiles"] * depth * (whole * step(x["vectors"]) + step(ceil_div(tail, lanes)))
+    store = 1.0 if c.columns.out == 1 else 4.0 * ceil_div(x["tile_rows"], 4) * 4 / x["tile_rows"]
+    cycles += x["row_tiles"] * x["panels"] * (12 + 2 * x["sums"]) * x["depth_blocks"]
+    cycles += rows * columns / lanes * store
+    if len(c.rows) > 1:  # each row then needs an address register, and x86 has few
+        cycles *= 1 + 0.04 * np.maximum(x["tile_rows"] - (7 if limits.registers == 16 else 12), 0)
+
+    a_bytes, b_bytes = size * rows * c.depth[0].extent, size * columns * depth
+    sliver = size * x["tile_rows"] * depth / x["depth_blocks"]
+    cycles *= 1 + 0.05 * (sliver > L1_BYTES / 2) + 0.02 * (x["b_block_bytes"] > L1_BYTES / 2)
+    cycles *= 1 + 0.12 * (x["b_block_bytes"] + x["partial_bytes"] > L2_BYTES * 0.6) * (rows > 8)
+    far = np.where(a_bytes / x["row_blocks"] > L2_BYTES / 2, 48, 128)
+    cycles += a_bytes * x["column_blocks"] / far + b_bytes * x["row_blocks"] / 24
+    if not c.constant:
+        copy = b_bytes / 24 * (1 if c.can_read_in_place else 6)
+        strided = 1 + 0.3 * (depth / x["depth_blocks"] > 64)
+        cycles = np.where(x["pack"], cycles + copy * x["row_blocks"], cycles * strided)
+    tasks = batches * x["row_blocks"] * x["column_blocks"]
+    uneven = x["block_panels"] * x["column_blocks"] / x["panels"] if limits.threads > 1 else 1
+    return cycles * batches * uneven * ceil_div(tasks, limits.threads) / tasks
+
+
+def describe(config: Config, rows: str, columns: str) -> str:
+    blocks = " x ".join(str(config[f"{axis}_blocks"]) for axis in ("row", "column", "depth"))
+    return (
+        f"register tiles of {config['tile_rows']} {rows} x {config['tile_columns']} {columns}, "
+        f"unrolled {config['unroll']} deep, in {blocks} cache blocks; "
+        f"the vector operand is {'packed' if config['pack'] else 'read in place'}"
+    )
+
+
+def emit(
+    builder: "ProgramBuilder",
+    stem: str,
+    c: Contraction,
+    limits: Limits,
+    config: Config,
+    a: Tensor,
+    b: Tensor,
+    output: Output,
+) -> None:
+    width = config["tile_columns"]
+    lanes = contraction.vector_lanes(width, limits.lanes)
+    if c.constant:
+        c, b = contraction.pack(builder, c, b, a.dtype, width, lanes)
+    with builder.kernel(stem, a.dtype, 2 * c.products) as k:
+        blocks = config["column_blocks"], config["row_blocks"], volume(c.batch)
+        for column_block, row_block, batch in k.grid(*blocks):
+            _Block(k, c, config, lanes, column_block, row_block).emit(batch, a, b, output)
+
+
+class _Block:
+    """One task: some rows by some columns, through the whole depth."""
+
+    def __init__(
+        self,
+        k: "KernelWriter",
+        c: Contraction,
+        config: Config,
+        lanes: int,
+        column_block: Expr,
+        row_block: Expr,
+    ) -> None:
+        self.k, self.c, self.config, self.lanes = k, c, config, lanes
+        self.height, self.width = config["tile_rows"], config["tile_columns"]
+        panels, tiles = (
+            ceil_div(c.columns.extent, self.width),
+            ceil_div(volume(c.rows), self.height),
+        )
+        self.most_panels = ceil_div(panels, config["column_blocks"])
+        self.most_tiles = ceil_div(tiles, config["row_blocks"])
+        self.first_panel, self.panels = self._share(column_block, self.most_panels, panels)
+        self.first_tile, self.tiles = self._share(row_block, self.most_tiles, tiles)
+        part = c.depth[0].extent // config["depth_blocks"]
+        self.depth = (dataclasses.replace(c.depth[0], extent=part), *c.depth[1:])
+
+    def _share(self, block: Expr, most: int, total: int) -> tuple[Expr, Expr]:
+        first = self.k.let(block * most)
+        return first, most if total % most == 0 else self.k.let(self.k.min(total - first, most))
+
+    def emit(self, batch: Expr, a: Tensor, b: Tensor, output: Output) -> None:
+        k, c, parts = self.k, self.c, self.config["depth_blocks"]
+        area = self.height * self.width
+        partial = (
+            k.private("partial", self.most_tiles * self.most_panels * area) if parts > 1 else b
+        )
+        packs_here = self.config["pack"] and not c.constant
+        panel_size = volume(self.depth) * self.width
+        panels = k.private("panels", self.most_panels * panel_size) if packs_here else b
+        depth = dataclasses.replace(c, depth=self.depth).packed(self.width)[0].depth
+        origin = Place().at(k, c.batch, batch)
+        for part in k.range(parts):
+            start = origin.moved(c.depth[0], part * self.depth[0].extent)
+            if packs_here:
+                self._pack(b, start, panels)
+            for number in k.range(self.tiles):
+                # The last tile moves back to overlap its neighbour, so it needs no guards.
+                row = k.let(
+                    k.min((self.first_tile + number) * self.height, volume(c.rows) - self.height)
+                )
+                runs = self._rows(start, row)
+                for index in k.range(self.panels):
+                    column = k.let((self.first_panel + index) * self.width)
+                    here = start.moved(c.columns, column).moved(
+                        dataclasses.replace(c.rows[-1], a=0), row
+                    )
+                    first = index * panel_size if packs_here else here.b
+                    panel = Panel(panels, k.let(first), bool(self.config["pack"]), False)
+                    slot = k.let((number * self.most_panels + index) * area)
+                    for valid in contraction.panel_cases(k, column, self.width, c.columns.extent):
+                        tile = Tile(k, self.height, valid, self.lanes)
+                        for is_first in k.cases(part < 1):
+                            if is_first:
+                                tile.begin(output, self._biases(here), c.columns.bias)
+                            else:
+                                self._move_sums(tile, partial, slot, save=False)
+                        axes = depth if packs_here else self.depth
+                        tile.accumulate(a, runs, panel, axes, self.config["unroll"])
+                        for is_last in k.cases(part >= parts - 1):
+                            if is_last:
+                                tile.finish(output, c, k.let(here.out), range(self.height))
+                            else:
+                                self._move_sums(tile, partial, slot, save=True)
+
+    def _rows(self, start: Place, row: Expr) -> list[RowRun]:
+        k, rows = self.k, self.c.rows
+        if len(rows) == 1 or rows[-1].extent % self.height == 0:
+            offsets = [number * rows[-1].a for number in range(self.height)]
+            return [RowRun(k.let(start.at(k, rows, row).a), offsets)]
+        return [RowRun(k.let(start.at(k, rows, row + n).a), [0]) for n in range(self.height)]
+
+    def _biases(self, here: Place) -> list[Expr]:
+        stride = self.c.rows[-1].bias
+        return [here.bias + row * stride for row in range(self.height if stride else 1)]
+
+    def _move_sums(self, tile: Tile, partial: Tensor, slot: Expr, save: bool) -> None:
+        for row, sums in enumerate(tile.sums):
+            for start, register in zip(tile.starts, sums, strict=True):
+                index = slot + (row * self.width + start)
+                if save:
+                    self.k.store(partial, index, register.value)
+                else:
+                    self.k.assign(register, self.k.load(partial, index, self.lanes))
+
+    def _pack(self, b: Tensor, start: Place, panels: Tensor) -> None:
+        k, c, steps = self.k, self.c, volume(self.depth)
+        # Whichever loop walks `b` in order goes inside.
+        counts = (steps, self.panels) if c.can_read_in_place else (self.panels, steps)
+        for outer in k.range(counts[0]):
+            for inner in k.range(counts[1]):
+                step, index = (outer, inner) if c.can_read_in_place else (inner, outer)
+                column = k.let((self.first_panel + index) * self.width)
+                origin = k.let(start.at(k, self.depth, step).moved(c.columns, column).b)
+                target = k.let((index * steps + step) * self.width)
+                for valid in contraction.panel_cases(k, column, self.width, c.columns.extent):
+                    contraction.copy_panel_row(
+                        k, b, origin, c.columns.b, panels, target, valid, self.lanes
+                    )

@@ -1,0 +1,18 @@
+"""Every template. A new one is its own file, and one entry here."""
+
+from remote_tune.schedules.conv2d import DirectConv2d, PointwiseConv2d
+from remote_tune.schedules.depthwise import Depthwise
+from remote_tune.schedules.dot import DotProducts
+from remote_tune.schedules.matmul import TiledMatmul
+from remote_tune.schedules.template import Template
+from remote_tune.schedules.winograd import Winograd
+
+TEMPLATES: list[Template] = [
+    DirectConv2d(),
+    PointwiseConv2d(),
+    Depthwise(),
+    Winograd(2),
+    Winograd(4),
+    TiledMatmul(),
+    DotProducts(),
+]

@@ -1,0 +1,132 @@
+"""Kernels that rearrange a convolution's input: padding, subsampling and transposing."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from remote_tune.compiler.tensor import Expr, Tensor, floor_power_of_two, pieces
+from remote_tune.schedules.bounds import ceil_div
+from remote_tune.schedules.contraction import panel_cases
+from remote_tune.schedules.limits import Limits
+from remote_tune.schedules.output import Output
+from remote_tune.workloads.conv2d import Conv2d
+
+if TYPE_CHECKING:
+    from remote_tune.compiler.builder import ProgramBuilder
+    from remote_tune.compiler.kernel import KernelWriter
+
+
+def runs(k: "KernelWriter", count: int, lanes: int) -> Iterator[tuple[Expr, int]]:
+    """A loop of whole vectors over `count` elements, then the narrower rest."""
+    for index in k.range(count // lanes):
+        yield index * lanes, lanes
+    for start, length in pieces(count % lanes, lanes):
+        yield count // lanes * lanes + start, length
+
+
+def window(k: "KernelWriter", tensor: Tensor, base: Expr, places: Sequence[int | None]) -> Expr:
+    """A vector of the elements at rising offsets from `base`, with zero for None."""
+    wanted = [place for place in places if place is not None]
+    if not wanted:
+        return k.constant(0, len(places))
+    size = floor_power_of_two(min(wanted[-1] - wanted[0] + 1, len(places)))
+    starts: list[int] = []
+    for place in wanted:
+        if not starts or place >= starts[-1] + size:
+            starts.append(min(place, wanted[-1] - size + 1))
+    vectors = [k.load(tensor, base + start, size) for start in starts]
+    lane_of = {
+        s + i: n * size + i for n, s in reversed(list(enumerate(starts))) for i in range(size)
+    }
+    zeros = [k.constant(0, size)] * (len(wanted) < len(places))
+    picks = [len(starts) * size if place is None else lane_of[place] for place in places]
+    return k.let(k.shuffle([*vectors, *zeros], picks))
+
+
+def pad(builder: "ProgramBuilder", conv: Conv2d, limits: Limits, source: Tensor) -> Tensor:
+    """The input with its zero border, in the same layout."""
+    if not any(conv.pad):
+        return source
+    sizes, padded = conv.input_sizes, conv.padded_sizes
+    before, after = conv.layout.split("hw")
+    planes, inner = (math.prod(sizes[axis] for axis in axes) for axes in (before, after))
+    top, left, width, length = (
+        conv.pad[0],
+        conv.pad[1] * inner,
+        sizes["w"] * inner,
+        padded["w"] * inner,
+    )
+    total, lanes = planes * padded["h"] * length, limits.lanes
+    with builder.kernel("pad", conv.dtype, 4 * total) as k:
+        target = builder.scratch("padded", total, k.dtype)
+        # A GPU wants a work-item for each vector. A CPU copies a row with no test inside.
+        spread = 1 if limits.registers else ceil_div(length, lanes)
+        for x, y, plane in k.grid(spread, padded["h"], planes):
+            row = k.let((plane * padded["h"] + y) * length)
+            origin = k.let((plane * sizes["h"] + y - top) * width - left)
+            inside = k.all(y >= top, y < top + sizes["h"])
+            if limits.registers:
+                for holds in k.cases(inside):
+                    _fill(k, target, row, left if holds else length, lanes)
+                    if holds:
+                        for at, count in runs(k, width, lanes):
+                            value = k.load(source, origin + left + at, count)
+                            k.store(target, row + left + at, value)
+                        _fill(k, target, row + (left + width), length - left - width, lanes)
+                continue
+            at = k.let(x * lanes)
+            for whole in k.cases(k.all(inside, at >= left, at + lanes <= left + width)):
+                if whole:
+                    k.store(target, row + at, k.load(source, origin + at, lanes))
+                    continue
+                for lane in k.range(k.min(length - at, lanes)):
+                    is_data = k.all(inside, at + lane >= left, at + lane < left + width)
+                    for holds in k.cases(is_data):
+                        value = k.load(source, origin + at + lane) if holds else k.constant(0)
+                        k.store(target, row + at + lane, value)
+    return target
+
+
+def _fill(k: "KernelWriter", target: Tensor, index: Expr, count: int, lanes: int) -> None:
+    for at, length in runs(k, count, lanes):
+        k.store(target, index + at, k.constant(0, length))
+
+
+def subsample(builder: "ProgramBuilder", conv: Conv2d, limits: Limits, source: Tensor) -> Tensor:
+    """The pixels of an NCHW input that a strided 1x1 convolution reads."""
+    if conv.stride == (1, 1):
+        return source
+    sizes, out, (down, across) = conv.input_sizes, conv.output_sizes, conv.stride
+    planes, lanes = sizes["n"] * sizes["c"], min(limits.lanes, floor_power_of_two(out["w"]))
+    total = planes * out["h"] * out["w"]
+    with builder.kernel("subsample", conv.dtype, 4 * total) as k:
+        target = builder.scratch("sampled", total, k.dtype)
+        for x, y, plane in k.grid(ceil_div(out["w"], lanes), out["h"], planes):
+            origin = k.let((plane * sizes["h"] + y * down) * sizes["w"] + x * (lanes * across))
+            index = k.let((plane * out["h"] + y) * out["w"] + x * lanes)
+            for valid in panel_cases(k, x * lanes, lanes, out["w"]):
+                for start, count in pieces(valid, lanes):
+                    places = [(start + lane) * across for lane in range(count)]
+                    k.store(target, index + start, window(k, source, origin, places))
+    return target
+
+
+def transpose(
+    builder: "ProgramBuilder", limits: Limits, source: Tensor, target: Tensor, shape: Sequence[int]
+) -> None:
+    """Swap the last two axes of a [batch, rows, columns] tensor."""
+    (batches, rows, columns), lanes, height = shape, limits.lanes, 4
+    # A CPU finishes a cache line of the source before it moves on, or it would fetch it twice.
+    width = max(lanes, 16) if limits.registers else lanes
+    with builder.kernel("transpose", source.dtype, 4 * source.size) as k:
+        for y, x, batch in k.grid(ceil_div(rows, height), ceil_div(columns, width), batches):
+            origin = k.let((batch * rows + y * height) * columns + x * width)
+            index = k.let((batch * columns + x * width) * rows + y * height)
+            for count in panel_cases(k, y * height, height, rows):
+                for valid in panel_cases(k, x * width, width, columns):
+                    for start, size in pieces(valid, lanes):
+                        block = [
+                            k.load(source, origin + (n * columns + start), size)
+                            for n in range(count)
+                        ]
+                        Output(target).store_rows(k, index + start * rows, block, size, 1, rows)

@@ -1,0 +1,49 @@
+"""What a schedule template is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from remote_tune.compiler.tensor import Tensor
+from remote_tune.schedules.limits import Limits
+from remote_tune.search.space import Config, Space
+from remote_tune.workloads.base import Workload
+
+if TYPE_CHECKING:
+    from remote_tune.compiler.builder import ProgramBuilder
+
+Tensors = Mapping[str, Tensor]
+
+
+class Template(ABC):
+    """A family of Programs for some workloads, with one Program for each configuration."""
+
+    name: str
+    # Raise it when a configuration comes to mean another Program. Older records are then kept,
+    # but no longer used.
+    revision: int = 1
+
+    @abstractmethod
+    def applies(self, workload: Workload, limits: Limits) -> bool: ...
+
+    @abstractmethod
+    def space(self, workload: Any, limits: Limits) -> Space:
+        """Every configuration that is worth trying and cannot overload the device."""
+
+    @abstractmethod
+    def emit(
+        self,
+        builder: "ProgramBuilder",
+        workload: Any,
+        limits: Limits,
+        config: Config,
+        tensors: Tensors,
+    ) -> None:
+        """Add the kernels that compute the workload's tensors."""
+
+    def describe(self, workload: Any, limits: Limits, config: Config) -> str:
+        return ", ".join(f"{name}={value}" for name, value in config.items())
+
+    def error_growth(self, config: Config) -> float:
+        """How many times the plain algorithm's rounding error a right result may have."""
+        return 1.0

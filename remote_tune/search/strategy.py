@@ -1,0 +1,172 @@
+"""The search: a few spread-out trials, then an XGBoost model that is refitted often."""
+
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.floating[Any]]
+Rows = NDArray[np.intp]
+
+FIRST_FIT = 8  # results
+REFIT_EVERY = 4
+RANDOM_EVERY = 8
+SCORED_ROWS = 6000
+ROUNDS = 24
+BOOSTER = {
+    "max_depth": 5,
+    "eta": 0.25,
+    "subsample": 0.8,
+    "colsample_bynode": 0.5,
+    "min_child_weight": 0.1,
+    "lambda": 0.3,
+    "max_bin": 64,
+    "nthread": 1,
+    "verbosity": 0,
+}
+
+
+@dataclass(frozen=True)
+class Experience:
+    """Results from other spaces with the same feature columns, as fractions of their best speed."""
+
+    features: Floats
+    speeds: Floats
+
+
+class Search:
+    """Chooses rows of a table. Any number of them may be out at once.
+
+    `features` has a row for each configuration, and its first `knob_count` columns are the
+    knobs. `prior` guesses each row's relative speed.
+    """
+
+    def __init__(
+        self,
+        features: Floats,
+        knob_count: int,
+        seed: int,
+        prior: Floats | None = None,
+    ) -> None:
+        self._features = features
+        self._knobs = np.nan_to_num(features[:, :knob_count], nan=-1.0)
+        self._rng = np.random.default_rng(seed)
+        flat = prior is None or np.ptp(prior) == 0
+        self._prior = None if prior is None or flat else prior / prior.max()
+        self.experience: Experience | None = None
+        self._open = np.ones(len(features), bool)
+        self._costs: dict[int, float] = {}
+        self._suggested: deque[int] = deque()
+        self._ranked: deque[int] = deque()
+        self._fitted_at = 0
+        self._asked = 0
+
+    @property
+    def exhausted(self) -> bool:
+        return not self._open.any()
+
+    def suggest(self, rows: Iterable[int]) -> None:
+        """Try these before anything else."""
+        self._suggested.extend(rows)
+
+    def forbid(self, rows: NDArray[np.bool_]) -> None:
+        self._open &= ~rows
+
+    def ask(self) -> int | None:
+        """The next row to measure, or None when none is left."""
+        if self.exhausted:
+            return None
+        self._asked += 1
+        row = self._next(self._suggested)
+        if row is None and (self._asked % RANDOM_EVERY == 0 or not self._can_fit()):
+            row = self._explore()
+        if row is None and len(self._costs) < self._fitted_at + self._refit_interval():
+            row = self._next(self._ranked)
+        if row is None:
+            self._ranked = deque(self._rank())
+            row = self._ranked.popleft()
+        self._open[row] = False
+        return row
+
+    def tell(self, row: int, cost: float | None) -> None:
+        """A cost is a time, in any unit. None means that the row failed."""
+        self._open[row] = False
+        self._costs[row] = np.inf if cost is None else cost
+
+    def _next(self, rows: deque[int]) -> int | None:
+        while rows:
+            if self._open[row := rows.popleft()]:
+                return row
+        return None
+
+    def _can_fit(self) -> bool:
+        needed = 1 if self.experience else FIRST_FIT
+        return len(self._costs) >= needed and min(self._costs.values()) < np.inf
+
+    def _refit_interval(self) -> int:
+        return max(REFIT_EVERY, len(self._costs) // 32)
+
+    def _explore(self) -> int:
+        """At random; or, with a prior, a promising row that is unlike those already tried."""
+        rows = self._sample(2000)
+        if self._prior is None:
+            return int(self._rng.choice(rows))
+        tried = np.flatnonzero(~self._open)
+        novelty = np.ones(len(rows))
+        if len(tried):
+            tried = self._rng.choice(tried, min(len(tried), 64), replace=False)
+            novelty = np.min([self._distance(rows, row) for row in tried], axis=0)
+        noise = self._rng.uniform(0.9, 1.0, len(rows))
+        return int(rows[np.argmax(self._prior[rows] * (1 + 0.05 * novelty) * noise)])
+
+    def _sample(self, count: int) -> Rows:
+        rows = np.flatnonzero(self._open)
+        if len(rows) <= count:
+            return rows
+        picks = self._rng.choice(rows, count, replace=False)
+        if self._prior is not None:
+            picks[: count // 4] = rows[
+                np.argpartition(-self._prior[rows], count // 4)[: count // 4]
+            ]
+        return picks
+
+    def _distance(self, rows: Rows | slice, other: int) -> NDArray[np.intp]:
+        return np.count_nonzero(self._knobs[rows] != self._knobs[other], axis=1)
+
+    def _rank(self) -> list[int]:
+        import xgboost  # a second of start-up that the first trials need not wait for
+
+        self._fitted_at = len(self._costs)
+        tried, costs = np.array(list(self._costs)), np.array(list(self._costs.values()))
+        features, speeds = self._features[tried], costs.min() / costs
+        weights = np.ones(len(tried))
+        if past := self.experience:
+            features = np.concatenate([features, past.features])
+            speeds = np.concatenate([speeds, past.speeds])
+            share = min(0.5, 32 / len(past.speeds))
+            weights = np.concatenate([weights, np.full(len(past.speeds), share)])
+        data = xgboost.DMatrix(features, speeds**2, weight=weights, nthread=1)
+        model = xgboost.train({**BOOSTER, "seed": self._rng.integers(2**31)}, data, ROUNDS)
+
+        distances = [self._distance(slice(None), row) for row in tried[np.argsort(costs)[:3]]]
+        near = np.flatnonzero(self._open & (np.min(distances, axis=0) <= 2))
+        rows = np.union1d(self._sample(SCORED_ROWS), self._rng.permutation(near)[:SCORED_ROWS])
+        scores = model.inplace_predict(self._features[rows])
+        if self._prior is not None:
+            scores += self._prior[rows] ** 2 * FIRST_FIT / (FIRST_FIT + len(tried))
+        scores += self._rng.normal(0, 0.01, len(rows))
+        return self._batch(rows, scores, distances[0][rows])
+
+    def _batch(self, rows: Rows, scores: Floats, from_best: NDArray[np.intp]) -> list[int]:
+        """The best predictions anywhere, in turns with the best neighbours of the best result."""
+        picks: list[int] = []
+        for turn in range(min(len(rows), 4 * self._refit_interval())):
+            local = np.where(from_best <= 1, scores, -np.inf)
+            pick = int(np.argmax(local if turn % 2 and local.max() > -np.inf else scores))
+            picks.append(int(rows[pick]))
+            scores[self._distance(rows, rows[pick]) <= 1] -= 0.03
+            scores[pick] = -np.inf
+        return picks

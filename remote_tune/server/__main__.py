@@ -1,0 +1,3 @@
+from remote_tune.server.launcher import main
+
+main()

@@ -1,0 +1,177 @@
+"""The board's side of the conversation: dial the tracker, take trials, never give up."""
+
+import dataclasses
+import logging
+import os
+import queue
+import threading
+import time
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Protocol
+
+from remote_tune.protocol.address import Address
+from remote_tune.protocol.blobs import Blob, BlobStore
+from remote_tune.protocol.channel import Channel, Conversation, ImpostorError
+from remote_tune.protocol.devices import Board, Device
+from remote_tune.protocol.errors import Error, UnreachableError
+from remote_tune.protocol.messages import BoardHello, FromBoard, ToBoard
+from remote_tune.protocol.tokens import Token
+from remote_tune.protocol.trial import Result, Tensor, Trial
+from remote_tune.server import sensors
+
+log = logging.getLogger("rpc_server")
+
+MAX_RETRY_S = 2.0
+COOLING_LIMIT_S = 60.0
+THROTTLED_REPEATS = 2
+
+
+class Runner(Protocol):
+    board: Board
+
+    def run(self, trial: Trial, blobs: Mapping[str, Blob]) -> tuple[Result, dict[str, bytes]]: ...
+
+
+@dataclass(frozen=True)
+class Settings:
+    address: Address
+    token: Token
+    key: str
+    name: str
+    cache_bytes: int = 256 << 20
+    root: Path = Path("/")
+
+
+def _memory_file() -> IO[bytes]:
+    return os.fdopen(os.memfd_create("tensor"), "w+b")  # spares the SD card
+
+
+class Agent:
+    def __init__(self, settings: Settings, runner: Runner) -> None:
+        self._settings, self._runner = settings, runner
+        self._instance = uuid.uuid4().hex
+        self._blobs = BlobStore(settings.cache_bytes, _memory_file)
+        self._trials: queue.SimpleQueue[Trial | None] = queue.SimpleQueue()
+        self._stopped = threading.Event()
+        self._fault: BaseException | None = None
+        self._lock = threading.Lock()  # orders a new hello against the end of a trial
+        self._conversation: Conversation[ToBoard] | None = None
+        self._running = ""
+        self._last: Result | None = None
+        self._watched = runner.board.devices[0]
+
+    def serve(self) -> None:
+        """Returns after stop(). Raises Error if the tracker refuses this board."""
+        threading.Thread(target=self._work, daemon=True).start()
+        settings, delay_s, complaint, joined = self._settings, 0.1, "", False
+        while not self._stopped.is_set():
+            try:
+                with Channel(settings.address, settings.token) as channel:
+                    for count, message in enumerate(self._greet(channel)):
+                        if count == 0:
+                            log.info("joined %s with key %s", settings.address, settings.key)
+                            delay_s, complaint, joined = 0.1, "", True
+                        if message.trial:
+                            self._running = message.trial.id
+                            self._trials.put(message.trial)
+            except UnreachableError as error:
+                if isinstance(error, ImpostorError) and not joined:
+                    raise
+                if str(error) != complaint and not self._stopped.is_set():
+                    log.warning("%s; trying again until it answers", complaint := str(error))
+            self._stopped.wait(delay_s)
+            delay_s = min(2 * delay_s, MAX_RETRY_S)
+        if self._fault:
+            raise self._fault
+
+    def stop(self) -> None:
+        """Say goodbye, so that the trial in hand is not suspected of taking the board down."""
+        self._stopped.set()
+        self._trials.put(None)
+        if conversation := self._conversation:
+            conversation.send(FromBoard(goodbye=True)).wait(0.5)
+            conversation.close()
+
+    def _greet(self, channel: Channel) -> Conversation[ToBoard]:
+        settings = self._settings
+        with self._lock:
+            hello = BoardHello(
+                settings.key, settings.name, self._instance, self._runner.board, self._running
+            )
+            # The last result may have been lost with the connection; a repeat does no harm.
+            first = FromBoard(hello, result=self._last, sensors=self._heartbeat().sensors)
+            self._conversation = Conversation(channel, "Serve", ToBoard, first, self._heartbeat)
+            return self._conversation
+
+    def _heartbeat(self) -> FromBoard:
+        return FromBoard(sensors=sensors.read(self._settings.root, self._watched))
+
+    def _work(self) -> None:
+        try:
+            while trial := self._trials.get():
+                try:
+                    result = self._perform(trial)
+                except UnreachableError:
+                    result = Result(trial.id, ())  # hands it back
+                with self._lock:
+                    self._running = ""
+                    self._last = result if result.measurements else None
+                    if self._conversation and not self._stopped.is_set():
+                        self._conversation.send(FromBoard(result=result))
+        except Exception as error:
+            if not self._stopped.is_set():
+                self._fault = error
+                self.stop()
+
+    def _perform(self, trial: Trial) -> Result:
+        devices = self._runner.board.devices
+        self._watched = next(device for device in devices if device.identity == trial.device)
+        try:
+            blobs = {digest: self._blob(digest, trial) for digest in trial.digests}
+        except (OSError, MemoryError) as error:
+            return Result(trial.id, (), refusal=f"the board cannot hold the tensors: {error}")
+        assert self._conversation
+        # The tracker must hear this even if the kernel takes the board down at once.
+        self._conversation.send(FromBoard(started=trial.id)).wait(1.0)
+        started = time.monotonic()
+        result, outputs = self._run_cool(trial, blobs, self._watched)
+        result = dataclasses.replace(result, busy_s=time.monotonic() - started)
+        try:
+            sent = [Tensor(name, self._conversation.channel.put(x)) for name, x in outputs.items()]
+        except UnreachableError:
+            raise
+        except Error as error:
+            return Result(trial.id, (), refusal=str(error))
+        return dataclasses.replace(result, outputs=tuple(sent))
+
+    def _run_cool(
+        self, trial: Trial, blobs: Mapping[str, Blob], device: Device
+    ) -> tuple[Result, dict[str, bytes]]:
+        """Wait out throttling, and repeat a timing that it touched. The last try stands, marked."""
+        root, deadline = self._settings.root, time.monotonic() + COOLING_LIMIT_S
+        for _ in range(1 + THROTTLED_REPEATS):
+            if sensors.read(root, device).throttled:
+                log.warning("%s is throttled; waiting for it to cool", device.name)
+                while sensors.read(root, device).throttled and time.monotonic() < deadline:
+                    time.sleep(0.25)
+            result, outputs = self._runner.run(trial, blobs)
+            reading = sensors.read(root, device)
+            timed = any(m.samples_ms for m in result.measurements)
+            if not (timed and reading.throttled) or time.monotonic() > deadline:
+                break
+        return dataclasses.replace(result, sensors=reading), outputs
+
+    def _blob(self, digest: str, trial: Trial) -> Blob:
+        if blob := self._blobs.get(digest):
+            return blob
+        assert self._conversation
+        blob = self._blobs.begin()
+        for chunk in self._conversation.channel.get(digest):
+            blob.append(chunk)
+        if blob.digest != digest:
+            raise UnreachableError("a tensor arrived incomplete")
+        self._blobs.add(blob, keep=trial.digests)
+        return blob

@@ -1,0 +1,146 @@
+"""The command line of `rpc_server`. It uses argparse, because a board has no click."""
+
+import argparse
+import contextlib
+import getpass
+import itertools
+import logging
+import os
+import re
+import signal
+import socket
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from remote_tune.protocol import folders
+from remote_tune.protocol.address import TRACKER_VARIABLE, Address, clean_name
+from remote_tune.protocol.errors import Error, UsageError
+from remote_tune.protocol.lifeline import follow_parent
+from remote_tune.protocol.profiles import load_profile
+from remote_tune.protocol.tokens import TOKEN_VARIABLE, Bearer, Token, find_token
+from remote_tune.protocol.version import PROTOCOL, RELEASE
+from remote_tune.server import cpuinfo, doctor, sensors, service
+from remote_tune.server.agent import Agent, Settings, log
+from remote_tune.server.launcher import is_installed
+from remote_tune.server.supervisor import Supervisor
+
+UNNEEDED_FLAGS = ("--host", "--port", "--port-end", "--custom-addr", "--load-library")
+EXAMPLE = "Example: rpc_server --tracker 192.168.1.10:9190 --key rk3399 --token TOKEN"
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; see rpc_server --help")
+
+
+def megabytes(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def parser() -> Parser:
+    result = Parser("rpc_server", description="Offer this board to a tracker.", epilog=EXAMPLE)
+    add = result.add_argument
+    add("--tracker", metavar="HOST:PORT", help=f"default: {TRACKER_VARIABLE}, or this machine")
+    add("--key", help="the name that jobs ask for, shared by boards of one kind")
+    add("--token", help=f"from `remote-tune token board`; default: {TOKEN_VARIABLE}")
+    add("--token-file", type=Path, metavar="FILE", help="read the token from a file")
+    add("--name", help="this board's own name; default: its host name")
+    add("--simulate", metavar="PROFILE", help="hold this machine's OpenCL to a board's limits")
+    add("--lock-clocks", action="store_true", help="run at top speed until stopped; needs root")
+    add("--cache-mb", type=megabytes, metavar="N", help="for tensors; default: 1/8 of memory")
+    add("--max-memory-mb", type=megabytes, metavar="N", help="for a trial; default: 3/4 of memory")
+    add("--silent", action="store_true", help="print errors only")
+    add("--doctor", action="store_true", help="check this board's set-up, and exit")
+    add("--systemd", action="store_true", help="print a systemd unit for these options, and exit")
+    add("--version", action="version", version=f"rpc_server {RELEASE} (protocol {PROTOCOL})")
+    add("--system-root", type=Path, default=Path("/"), help=argparse.SUPPRESS)
+    add("--parent", type=int, help=argparse.SUPPRESS)
+    stock = result.add_argument_group("accepted for TVM's scripts, and ignored")
+    for flag in UNNEEDED_FLAGS:
+        stock.add_argument(flag)
+    stock.add_argument("--no-fork", action="store_const", const=True)
+    return result
+
+
+def given_token(options: argparse.Namespace, bearer: Bearer | None) -> Token:
+    if options.token_file:
+        try:
+            text = options.token_file.read_text("utf-8-sig", errors="replace")
+        except OSError as error:
+            raise UsageError(f"cannot read {options.token_file}: {error.strerror}") from None
+        return Token.parse(text, bearer)
+    has_folder = is_installed("platformdirs") or folders.HOME_VARIABLE in os.environ
+    return find_token(options.token, bearer, folders.tracker_folder() if has_folder else None)
+
+
+def print_unit(options: argparse.Namespace, address: Address, key: str) -> None:
+    program = Path(sys.argv[0]).resolve()
+    is_packed = Path(__file__).resolve().is_relative_to(program)
+    command = [sys.executable, *([str(program)] if is_packed else ["-m", "remote_tune.server"])]
+    command += ["--tracker", str(address), "--key", key]
+    for name in ("name", "simulate", "cache_mb", "max_memory_mb", "lock_clocks", "silent"):
+        if value := getattr(options, name):
+            command += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
+    user = "root" if options.lock_clocks else os.environ.get("SUDO_USER", getpass.getuser())
+    sys.stdout.write(service.unit(command, user))
+
+
+def serve(options: argparse.Namespace, address: Address, key: str) -> None:
+    host_name = re.sub(r"[^a-z0-9]+", "-", socket.gethostname().lower()).strip("-")[:48]
+    name = clean_name(options.name or host_name or "board", "name")
+    memory, root = cpuinfo.memory_bytes(), options.system_root
+    cache_bytes = options.cache_mb << 20 if options.cache_mb else min(memory // 8, 1 << 30)
+    max_bytes = options.max_memory_mb << 20 if options.max_memory_mb else memory * 3 // 4
+    simulate = load_profile(options.simulate).name if options.simulate else ""
+    settings = Settings(address, given_token(options, Bearer.BOARD), key, name, cache_bytes, root)
+    for flag in (*UNNEEDED_FLAGS, "--no-fork"):
+        if getattr(options, flag[2:].replace("-", "_")) is not None:
+            log.info("%s is not needed: this server dials out, and gets its code from jobs", flag)
+    with contextlib.ExitStack() as stack:
+        if options.lock_clocks:
+            for note in stack.enter_context(sensors.locked_clocks(root)):
+                log.warning("%s", note)
+        supervisor = stack.enter_context(contextlib.closing(Supervisor(root, simulate, max_bytes)))
+        for device in supervisor.board.devices:
+            log.info("serving %s: %s", device.kind, device.label)
+        if problem := supervisor.board.opencl_problem:
+            log.warning("serving the CPU only, because %s", problem)
+        agent = Agent(settings, supervisor)
+        stack.callback(agent.stop)
+        agent.serve()
+
+
+def run(options: argparse.Namespace) -> int:
+    address = Address.find(options.tracker)
+    if options.doctor:
+        findings = doctor.examine_board(options.system_root)
+        if options.tracker or options.token or options.token_file or TRACKER_VARIABLE in os.environ:
+            link = doctor.examine_tracker(address, lambda: given_token(options, None))
+            findings = itertools.chain(findings, link)
+        return doctor.report(findings)
+    if options.key is None:
+        raise UsageError("--key is needed: the name that jobs ask for, such as --key rk3399")
+    (print_unit if options.systemd else serve)(options, address, clean_name(options.key))
+    return 0
+
+
+def main(arguments: list[str] | None) -> int:
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(number, lambda *_: sys.exit(0))
+    try:
+        options = parser().parse_args(arguments)
+        level = logging.ERROR if options.silent else logging.INFO
+        logging.basicConfig(format="rpc_server: %(message)s", level=logging.ERROR)
+        log.setLevel(level)
+        if options.parent:
+            follow_parent(options.parent, signal.SIGTERM)
+        return run(options)
+    except Error as error:
+        sys.stderr.write(f"Error: {error}\n")
+        return error.exit_status
+    except KeyboardInterrupt:
+        return 130

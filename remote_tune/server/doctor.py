@@ -1,0 +1,177 @@
+"""Finds what keeps a board from tuning, and says how to fix each thing."""
+
+import grp
+import os
+import shlex
+import stat
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+
+from remote_tune.protocol.address import Address
+from remote_tune.protocol.channel import Channel
+from remote_tune.protocol.devices import Board, Kind
+from remote_tune.protocol.errors import Error
+from remote_tune.protocol.lifeline import python_command
+from remote_tune.protocol.mali import mali_of
+from remote_tune.protocol.tokens import Token
+from remote_tune.protocol.version import RELEASE
+from remote_tune.server import cpuinfo, discovery, sensors
+from remote_tune.server.supervisor import Supervisor
+from remote_tune.server.sysfs import text
+
+MESA_KERNEL_DRIVERS = ("panfrost", "panthor")
+LIST_EMPTY = (
+    "from remote_tune.server.driver import empty_platforms as e; print('', *e(), sep='\\0')"
+)
+
+
+class Level(StrEnum):
+    OK = "ok"
+    NOTE = "note"
+    PROBLEM = "problem"
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: Level
+    text: str
+    fix: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.level:8}{self.text}" + (f"\n{'':8}fix: {self.fix}" if self.fix else "")
+
+
+def examine_board(root: Path) -> Iterator[Finding]:
+    supervisor = Supervisor(root, "", cpuinfo.memory_bytes())
+    supervisor.close()
+    board = supervisor.board
+    for device in board.devices:
+        yield Finding(Level.OK, f"{device.kind}: {device.name}, {', '.join(device.dtypes)}")
+    if board.opencl_problem:
+        yield Finding(Level.PROBLEM, f"only the CPU can be served: {board.opencl_problem}")
+    yield from _libmali(root, supervisor.environment, board)
+    yield from _mesa(root, board)
+    yield from device_nodes(root, os.geteuid(), {os.getegid(), *os.getgroups()})
+    yield from _empty_platforms(supervisor.environment, board)
+    yield from _governors(root)
+
+
+def examine_tracker(address: Address, find_token: Callable[[], Token]) -> Iterator[Finding]:
+    try:
+        with Channel(address, find_token()) as channel:
+            release = channel.farm().release
+    except Error as error:
+        yield Finding(Level.PROBLEM, str(error))
+        return
+    yield Finding(Level.OK, f"the tracker at {address} accepts the token")
+    if release != RELEASE:
+        yield Finding(
+            Level.NOTE,
+            f"the tracker is release {release} and this is {RELEASE}; their protocols agree",
+            "to match them, run `remote-tune pack-server` on the tracker's machine and copy it",
+        )
+
+
+def report(findings: Iterator[Finding]) -> int:
+    """Print the findings, and return the exit status."""
+    status = 0
+    for finding in findings:
+        sys.stdout.write(f"{finding}\n")
+        status |= finding.level is Level.PROBLEM
+    return status
+
+
+def _libmali(root: Path, environment: dict[str, str], board: Board) -> Iterator[Finding]:
+    libraries = discovery.mali_libraries(root)
+    registered = " ".join(map(text, root.glob("etc/OpenCL/vendors/*.icd"))).lower()
+    in_use = environment.get("OCL_ICD_VENDORS") or environment.get("LD_PRELOAD")
+    if not libraries or (not in_use and any(map(mali_of, board.devices))):
+        return
+    library = in_use or str(libraries[0])
+    register = (
+        "sudo mkdir -p /etc/OpenCL/vendors && "
+        f"echo {shlex.quote(library)} | sudo tee /etc/OpenCL/vendors/mali.icd"
+    )
+    if "LD_PRELOAD" in environment:
+        yield Finding(
+            Level.NOTE,
+            f"{library} has no ICD entry point; rpc_server loads it directly",
+            f"other programs need LD_PRELOAD={shlex.quote(library)}",
+        )
+    elif in_use:
+        found = f"no .icd file names {library}; rpc_server uses it all the same"
+        yield Finding(Level.NOTE, found, f"for other programs, {register}")
+    elif "mali" not in registered:
+        yield Finding(Level.PROBLEM, f"no .icd file names {library}, and it shows no GPU", register)
+    else:
+        fix = "install the libmali that matches this GPU and kernel; see `dmesg | grep -i mali`"
+        yield Finding(Level.PROBLEM, f"{library} is registered but shows no GPU", fix)
+
+
+def _mesa(root: Path, board: Board) -> Iterator[Finding]:
+    if not _mesa_nodes(root):
+        return
+    if not list(root.glob("etc/OpenCL/vendors/rusticl*.icd")):
+        fix = "sudo apt install mesa-opencl-icd"
+        yield Finding(Level.PROBLEM, "the GPU runs on Mesa, and rusticl is not installed", fix)
+    elif "panfrost" not in os.environ.get("RUSTICL_ENABLE", ""):
+        works = any(map(mali_of, board.devices))
+        yield Finding(
+            Level.NOTE if works else Level.PROBLEM,
+            "rusticl is not enabled for this GPU" + "; rpc_server enables it for itself" * works,
+            "export RUSTICL_ENABLE=panfrost",
+        )
+
+
+def _mesa_nodes(root: Path) -> list[Path]:
+    return [
+        root / "dev/dri" / node.name
+        for node in sorted(root.glob("sys/class/drm/renderD*"))
+        if (node / "device/driver").resolve().name in MESA_KERNEL_DRIVERS
+    ]
+
+
+def device_nodes(root: Path, user: int, groups: set[int]) -> Iterator[Finding]:
+    for node in [*root.glob("dev/mali*"), *filter(Path.exists, _mesa_nodes(root))]:
+        info = node.stat()
+        shift = 6 if info.st_uid == user else 3 if info.st_gid in groups else 0
+        if user == 0 or (info.st_mode >> shift) & 0o6 == 0o6:
+            continue
+        names = {group.gr_gid: group.gr_name for group in grp.getgrall()}
+        if info.st_gid and info.st_mode & stat.S_IWGRP:
+            fix = f"sudo usermod -aG {names.get(info.st_gid, info.st_gid)} $USER, then log in again"
+        else:
+            rule = f'KERNEL=="{node.name}", MODE="0660", GROUP="video"'
+            fix = (
+                f"echo '{rule}' | sudo tee /etc/udev/rules.d/50-mali.rules && "
+                "sudo usermod -aG video $USER, then reboot"
+            )
+        yield Finding(Level.PROBLEM, f"this user has no access to {node}", fix)
+
+
+def _empty_platforms(environment: dict[str, str], board: Board) -> Iterator[Finding]:
+    if not board.of_kind(Kind.OPENCL):
+        return
+    child = subprocess.run(
+        python_command(LIST_EMPTY), env={**os.environ, **environment}, capture_output=True
+    )
+    for name in child.stdout.decode(errors="replace").split("\0")[1:]:
+        yield Finding(
+            Level.NOTE,
+            f"the platform {name.splitlines()[0]!r} has no device; rpc_server passes over it",
+            "for programs that take the first platform, remove its file in /etc/OpenCL/vendors",
+        )
+
+
+def _governors(root: Path) -> Iterator[Finding]:
+    for clock in sensors.gpu_clocks(root) + sensors.cpu_clocks(root):
+        if (governor := text(clock.governor)) not in ("", sensors.PERFORMANCE, "userspace"):
+            yield Finding(
+                Level.NOTE,
+                f"the {governor} governor of {clock.governor.parent.name} will blur timings",
+                "start rpc_server as root with --lock-clocks",
+            )

@@ -1,0 +1,138 @@
+"""Keeps a healthy worker, and makes sure that a failure is the trial's own."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from remote_tune.protocol.blobs import Blob
+from remote_tune.protocol.devices import Board
+from remote_tune.protocol.errors import Error
+from remote_tune.protocol.mali import mali_of
+from remote_tune.protocol.messages import ToWorker
+from remote_tune.protocol.trial import Outcome, Result, Trial
+from remote_tune.server import discovery
+from remote_tune.server.backend import BUILDING, RUNNING
+from remote_tune.server.process import WorkerLost, WorkerProcess
+
+START_LIMIT_S = 300.0  # probing runs the driver's compiler
+MAX_GROWTH_BYTES = 384 << 20  # drivers leak a little with every program
+
+Outputs = dict[str, bytes]
+
+
+class Supervisor:
+    def __init__(self, root: Path, simulate: str, max_memory_bytes: int) -> None:
+        self._settings: dict[str, object] = {
+            "root": str(root),
+            "simulate": simulate,
+            "opencl": True,
+        }
+        self._max_memory_bytes = max_memory_bytes
+        self._closed = False
+        self.environment: dict[str, str] = {}
+        self.board = self._discover(root)
+
+    def run(self, trial: Trial, blobs: Mapping[str, Blob]) -> tuple[Result, Outputs]:
+        """Raises Error if no worker can be started."""
+        paths = [f"/proc/{os.getpid()}/fd/{blob.file.fileno()}" for blob in blobs.values()]
+        request = ToWorker(trial, tuple(blobs), tuple(paths))
+        result, outputs, doubtful = self._attempt(request)
+        if doubtful:
+            result, outputs, _ = self._attempt(request)
+        return result, outputs
+
+    def close(self) -> None:
+        self._closed = True
+        self._worker.kill()
+
+    def _attempt(self, request: ToWorker) -> tuple[Result, Outputs, bool]:
+        """Also says whether an earlier trial, or someone's kill, could explain a failure."""
+        if not self._ready:
+            self._await_restart()
+        was_used, self._used = self._used, True
+        try:
+            result, outputs = self._converse(request)
+        except WorkerLost as lost:
+            self._replace()
+            doubtful = lost.measurement.outcome is not Outcome.TIMEOUT
+            return Result.failed(request.trial, lost.measurement), {}, doubtful
+        harmful = {
+            m.outcome for m in result.measurements if not m.message.startswith("not launched")
+        } - {Outcome.OK, Outcome.COMPILE_ERROR}
+        if harmful or self._worker.resident_bytes > self._fresh_bytes + MAX_GROWTH_BYTES:
+            self._replace()
+        return result, outputs, bool(harmful) and was_used
+
+    def _converse(self, request: ToWorker) -> tuple[Result, Outputs]:
+        timing, phase = request.trial.timing, BUILDING
+        self._worker.send(request)
+        while True:
+            limit_s = timing.run_limit_s if phase == RUNNING else timing.build_limit_s
+            message = self._worker.receive(limit_s, phase)
+            if message.result:
+                outputs = {
+                    tensor.name: self._worker.receive_bytes(timing.build_limit_s, BUILDING)
+                    for tensor in message.result.outputs
+                }
+                return message.result, outputs
+            phase = message.phase
+
+    def _discover(self, root: Path) -> Board:
+        choices = discovery.environments(root)
+        # If no other way shows a Mali, the plain one is tried last and kept.
+        for environment in [*choices, choices[0]] if len(choices) > 1 else choices:
+            if self.environment:
+                self._worker.stop()
+            self.environment = environment
+            self._spawn()
+            try:
+                board, problem = self._await_start(), ""
+            except WorkerLost as lost:
+                problem = f"the OpenCL driver failed: {lost}; run `rpc_server --doctor`"
+                continue
+            if any(map(mali_of, board.devices)) or self._reveals_more(board, choices[0]):
+                break
+        if not problem:
+            return board
+        self._settings["opencl"] = False
+        self._replace()
+        try:
+            return dataclasses.replace(self._await_start(), opencl_problem=problem)
+        except WorkerLost as lost:
+            raise Error(f"the worker cannot start: {lost}") from None
+
+    def _reveals_more(self, board: Board, plain: Mapping[str, str]) -> bool:
+        """A library named libmali that offers a device is used, whatever the device's name."""
+        return self.environment != plain and not board.opencl_problem
+
+    def _await_start(self) -> Board:
+        board = self._worker.receive(START_LIMIT_S, "starting").board
+        assert board
+        self._ready, self._fresh_bytes = True, self._worker.resident_bytes
+        return board
+
+    def _await_restart(self) -> None:
+        for _ in range(3):
+            try:
+                board = self._await_start()
+                if [d.identity for d in board.devices] == [d.identity for d in self.board.devices]:
+                    return
+                problem = "its devices have changed"
+            except WorkerLost as lost:
+                problem = str(lost)
+            self._replace()
+        raise Error(f"the worker cannot start again ({problem}): reboot the board")
+
+    def _replace(self) -> None:
+        self._worker.stop()
+        self._spawn()
+
+    def _spawn(self) -> None:
+        if self._closed:
+            raise Error("the server is stopping")
+        self._worker: WorkerProcess = WorkerProcess(
+            self._settings, self.environment, self._max_memory_bytes
+        )
+        self._ready: bool = False
+        self._used: bool = False

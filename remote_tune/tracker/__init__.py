@@ -1,0 +1,1 @@
+"""Matches trials to boards."""

@@ -1,0 +1,257 @@
+"""The queue policy. It does no I/O: peers are callbacks, and time comes from a clock."""
+
+import dataclasses
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from remote_tune.protocol.errors import Error
+from remote_tune.protocol.messages import (
+    BoardHello,
+    BoardStatus,
+    JobHello,
+    Pool,
+    ToBoard,
+    ToJob,
+)
+from remote_tune.protocol.trial import Measurement, Outcome, Result, Sensors, Trial
+
+MAX_BOARDS = 1024
+MAX_JOBS = 256
+MAX_TRIALS_A_JOB = 1024
+MAX_QUEUED_BYTES = 128 << 20
+REMEMBERED_RESULTS = 2048
+
+MAX_STRIKES = 2  # boards lost after they started the trial
+MAX_LOSSES = 6  # boards lost while they held it, started or not
+APPEAL_S = 10.0  # a server that comes back within this time shows that only its link had failed
+
+
+@dataclass(eq=False)
+class Ticket:
+    trial: Trial
+    job: "JobEntry"
+    size_bytes: int
+    strikes: set[str] = field(default_factory=set)  # instances of servers
+    losses: set[str] = field(default_factory=set)
+    held_until: float = 0.0
+
+    @property
+    def is_suspect(self) -> bool:
+        return len(self.strikes) >= MAX_STRIKES or len(self.losses) >= MAX_LOSSES
+
+
+@dataclass(eq=False)
+class JobEntry:
+    hello: JobHello
+    send: Callable[[ToJob], None]
+    queue: deque[Ticket] = field(default_factory=deque)
+    tickets: dict[str, Ticket] = field(default_factory=dict)
+    used_s: float = 0.0  # board-seconds
+    typical_s: float = 0.0
+    pool: Pool | None = None
+
+    @property
+    def wants(self) -> tuple[str, str]:
+        return self.hello.key, self.hello.device
+
+
+@dataclass(eq=False)
+class BoardEntry:
+    hello: BoardHello
+    name: str
+    send: Callable[[ToBoard], None]
+    offers: frozenset[tuple[str, str]]
+    running: str = ""  # a trial's id; its job may have left, or not yet come back
+    started: bool = False
+    since: float = 0.0
+    advance_s: float = 0.0  # what its job was charged before the real cost was known
+    sensors: Sensors = field(default_factory=Sensors)
+
+
+class Dispatcher:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self.boards: list[BoardEntry] = []
+        self.jobs: list[JobEntry] = []
+        self.outcomes: Counter[Outcome] = Counter()
+        self._tickets: dict[str, Ticket] = {}
+        self._results: OrderedDict[str, Result] = OrderedDict()
+        self._queued_bytes = 0
+
+    def join_board(self, hello: BoardHello, send: Callable[[ToBoard], None]) -> BoardEntry:
+        for old in [board for board in self.boards if board.hello.instance == hello.instance]:
+            self.leave_board(old, expected=True)
+        if len(self.boards) >= MAX_BOARDS:
+            raise Error(f"it already has its limit of {MAX_BOARDS} boards")
+        taken = {board.name for board in self.boards if board.hello.key == hello.key}
+        names = (f"{hello.name}-{n}" if n > 1 else hello.name for n in range(1, MAX_BOARDS + 1))
+        offers = frozenset((hello.key, device.identity) for device in hello.board.devices)
+        board = BoardEntry(hello, next(n for n in names if n not in taken), send, offers)
+        board.running, board.since = hello.running, self._clock()
+        board.started = bool(hello.running)
+        self.boards.append(board)
+        for ticket in self._tickets.values():
+            ticket.strikes.discard(hello.instance)
+            ticket.losses.discard(hello.instance)
+            if ticket.trial.id == hello.running:
+                self._unqueue(ticket)
+            elif ticket.held_until and not ticket.is_suspect:
+                self._requeue(ticket)
+        return board
+
+    def leave_board(self, board: BoardEntry, expected: bool) -> None:
+        if board not in self.boards:
+            return
+        self.boards.remove(board)
+        if ticket := self._release(board):
+            if not expected:
+                ticket.losses.add(board.hello.instance)
+            if not expected and board.started:
+                ticket.strikes.add(board.hello.instance)
+            if ticket.is_suspect:
+                ticket.held_until = self._clock() + APPEAL_S
+                fate = "is set aside unless the board comes straight back"
+            else:
+                self._requeue(ticket)
+                others = any(ticket.job.wants in other.offers for other in self.boards)
+                fate = "moves to another board" if others else "waits for a board"
+            event = "left" if expected else "was lost"
+            ticket.job.send(ToJob(notice=f"board {board.name} {event}; its trial {fate}"))
+
+    def join_job(self, hello: JobHello, send: Callable[[ToJob], None]) -> JobEntry:
+        for old in [job for job in self.jobs if job.hello.id == hello.id]:
+            self.leave_job(old)
+        if len(self.jobs) >= MAX_JOBS:
+            raise Error(f"it already has its limit of {MAX_JOBS} jobs")
+        self.jobs.append(job := JobEntry(hello, send))
+        return job
+
+    def leave_job(self, job: JobEntry) -> None:
+        if job in self.jobs:
+            self.jobs.remove(job)
+            for ticket in list(job.tickets.values()):
+                self._close(ticket)
+
+    def submit(self, job: JobEntry, trial: Trial, size_bytes: int) -> None:
+        if trial.device != job.hello.device or not trial.id or not trial.programs:
+            raise Error("a trial needs an id, a program, and its job's device")
+        if job not in self.jobs or trial.id in self._tickets:
+            return
+        if result := self._results.get(trial.id):
+            job.send(ToJob(result))
+            return
+        if len(job.tickets) >= MAX_TRIALS_A_JOB:
+            raise Error(f"a job may have at most {MAX_TRIALS_A_JOB} trials waiting")
+        if self._queued_bytes + size_bytes > MAX_QUEUED_BYTES:
+            raise Error(f"the waiting trials would pass its limit of {MAX_QUEUED_BYTES >> 20} MiB")
+        if not job.queue:
+            # Time spent away earns one turn of credit, not a monopoly.
+            rivals = [other for other in self._rivals(job) if other.tickets]
+            floor = min((other.used_s - other.typical_s for other in rivals), default=0.0)
+            job.used_s = max(job.used_s, floor)
+        ticket = job.tickets[trial.id] = self._tickets[trial.id] = Ticket(trial, job, size_bytes)
+        self._queued_bytes += size_bytes
+        if not self._is_running(trial.id):
+            job.queue.append(ticket)
+
+    def finish(self, board: BoardEntry, result: Result) -> None:
+        """The first result for a trial counts. One that holds nothing hands the trial back."""
+        if board not in self.boards:
+            return
+        is_answer = bool(result.measurements or result.refusal)
+        if board.running == result.id and (orphan := self._release(board)) and not is_answer:
+            self._requeue(orphan)
+        if is_answer and result.id not in self._results:
+            self._deliver(dataclasses.replace(result, board=board.name))
+
+    def dispatch(self) -> None:
+        """Call after every change: gives idle boards work."""
+        for board in self.boards:
+            if not board.running:
+                jobs = [job for job in self.jobs if job.queue and job.wants in board.offers]
+                if jobs:
+                    self._assign(board, min(jobs, key=lambda j: (-j.hello.priority, j.used_s)))
+
+    def review(self) -> None:
+        """Call when a peer comes or goes, and about once a second."""
+        for ticket in [t for t in self._tickets.values() if 0 < t.held_until <= self._clock()]:
+            message = f"set aside: {len(ticket.losses)} boards went down while it ran"
+            self._deliver(Result.failed(ticket.trial, Measurement(Outcome.CRASH, message)))
+        boards = Counter(offer for board in self.boards for offer in board.offers)
+        jobs = Counter(job.wants for job in self.jobs)
+        for job in self.jobs:
+            if (pool := Pool(boards[job.wants], jobs[job.wants])) != job.pool:
+                job.pool = pool
+                job.send(ToJob(pool=pool))
+        self.dispatch()
+
+    def job_served_by(self, board: BoardEntry) -> JobEntry | None:
+        ticket = self._tickets.get(board.running)
+        return ticket.job if ticket else None
+
+    def jobs_holding(self, digest: str) -> list[JobEntry]:
+        running = (self._tickets.get(board.running) for board in self.boards)
+        return [ticket.job for ticket in running if ticket and digest in ticket.trial.digests]
+
+    def status(self) -> tuple[BoardStatus, ...]:
+        return tuple(
+            BoardStatus(
+                key=board.hello.key,
+                name=board.name,
+                state="busy" if board.running else "idle",
+                job=job.hello.name if (job := self.job_served_by(board)) else "",
+                queue=sum(len(job.queue) for job in self.jobs if job.wants in board.offers),
+                sensors=board.sensors,
+                board=board.hello.board,
+            )
+            for board in sorted(self.boards, key=lambda board: (board.hello.key, board.name))
+        )
+
+    def _rivals(self, job: JobEntry) -> list[JobEntry]:
+        terms = (job.hello.key, job.hello.priority)
+        return [j for j in self.jobs if j is not job and (j.hello.key, j.hello.priority) == terms]
+
+    def _assign(self, board: BoardEntry, job: JobEntry) -> None:
+        ticket = job.queue.popleft()
+        board.running, board.started, board.since = ticket.trial.id, False, self._clock()
+        # Charged in advance, or one job would take every board that frees up in the meantime.
+        board.advance_s = job.typical_s or 1e-3
+        job.used_s += board.advance_s
+        board.send(ToBoard(ticket.trial))
+
+    def _release(self, board: BoardEntry) -> Ticket | None:
+        """Free a board, and return its ticket if no other board holds that too."""
+        ticket, board.running = self._tickets.get(board.running), ""
+        advance_s, board.advance_s = board.advance_s, 0.0
+        if ticket is None:
+            return None
+        ticket.job.typical_s = self._clock() - board.since
+        ticket.job.used_s += ticket.job.typical_s - advance_s
+        return None if self._is_running(ticket.trial.id) else ticket
+
+    def _is_running(self, trial_id: str) -> bool:
+        return any(board.running == trial_id for board in self.boards)
+
+    def _requeue(self, ticket: Ticket) -> None:
+        self._unqueue(ticket)
+        ticket.job.queue.appendleft(ticket)
+
+    def _unqueue(self, ticket: Ticket) -> None:
+        ticket.held_until = 0.0
+        if ticket in ticket.job.queue:
+            ticket.job.queue.remove(ticket)
+
+    def _deliver(self, result: Result) -> None:
+        self._results[result.id] = result
+        if len(self._results) > REMEMBERED_RESULTS:
+            self._results.popitem(last=False)
+        self.outcomes.update(measurement.outcome for measurement in result.measurements)
+        if ticket := self._tickets.get(result.id):
+            self._close(ticket)
+            ticket.job.send(ToJob(result))
+
+    def _close(self, ticket: Ticket) -> None:
+        self._unqueue(ticket)
+        del self._tickets[ticket.trial.id], ticket.job.tickets[ticket.trial.id]
+        self._queued_bytes -= ticket.size_bytes

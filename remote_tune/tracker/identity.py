@@ -1,0 +1,93 @@
+"""The tracker's key, certificate and tokens, kept in a folder that only its owner can read."""
+
+import datetime
+import hmac
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from remote_tune.protocol.errors import Error, UsageError
+from remote_tune.protocol.tokens import CERTIFICATE_NAME, Bearer, Token, fingerprint, token_path
+
+PEM = serialization.Encoding.PEM
+
+
+def _new_key_and_certificate() -> bytes:
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, CERTIFICATE_NAME)])
+    certificate = (
+        x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number())
+        # A board with no battery believes that it is 1970. Trust comes from the pin alone.
+        .not_valid_before(datetime.datetime(1969, 1, 1))
+        .not_valid_after(datetime.datetime(9999, 12, 31))
+        .add_extension(x509.SubjectAlternativeName([x509.DNSName(CERTIFICATE_NAME)]), False)
+        .sign(key, hashes.SHA256())
+    )
+    private = key.private_bytes(
+        PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+    return private + certificate.public_bytes(PEM)
+
+
+class Identity:
+    """Creates whatever the folder lacks, safely even if two processes do so at once."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        path = folder / "identity.pem"
+        self.key_pem = self._read(path, _new_key_and_certificate)
+        try:
+            certificate = x509.load_pem_x509_certificate(self.key_pem)
+        except ValueError:
+            raise Error(
+                f"{path} is damaged: restore it, or remove {folder} for new tokens"
+            ) from None
+        self.certificate_pem = certificate.public_bytes(PEM)
+        self._pin = fingerprint(certificate.public_bytes(serialization.Encoding.DER))
+
+    def token(self, bearer: Bearer) -> Token:
+        """Read afresh each time, so that a running tracker notices a rotation."""
+        path = token_path(self._folder, bearer)
+        text = self._read(path, lambda: self._new_token(bearer)).decode(errors="replace")
+        try:
+            if (token := Token.parse(text, bearer)).pin == self._pin:
+                return token
+        except UsageError:
+            pass
+        raise Error(f"{path} is damaged: run `remote-tune token {bearer} --rotate`")
+
+    def rotate(self, bearer: Bearer) -> None:
+        self._write(token_path(self._folder, bearer), self._new_token(bearer), replace=True)
+
+    def bearer_of(self, presented: str) -> Bearer | None:
+        for bearer in Bearer:
+            if hmac.compare_digest(presented.encode(), self.token(bearer).reveal().encode()):
+                return bearer
+        return None
+
+    def _new_token(self, bearer: Bearer) -> bytes:
+        return f"{Token.new(bearer, self._pin).reveal()}\n".encode()
+
+    def _read(self, path: Path, create: Callable[[], bytes]) -> bytes:
+        try:
+            if not path.exists():
+                self._write(path, create(), replace=False)
+            return path.read_bytes()
+        except OSError as error:
+            raise Error(f"cannot use {path}: {error.strerror}") from None
+
+    def _write(self, path: Path, content: bytes, replace: bool) -> None:
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
+            draft = Path(scratch) / path.name
+            draft.touch(0o600)
+            draft.write_bytes(content)
+            try:
+                (os.replace if replace else os.link)(draft, path)
+            except FileExistsError:
+                return  # another process was first, and its file stands

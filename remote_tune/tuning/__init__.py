@@ -1,0 +1,1 @@
+"""The job: search, build and measure, overlapped; and the records."""

@@ -1,0 +1,107 @@
+"""Building candidates away from the job's own process: in local ones, or on a Dask cluster."""
+
+import contextlib
+import logging
+import os
+import signal
+import time
+from concurrent.futures import Executor, Future
+from dataclasses import dataclass
+
+from remote_tune.protocol.errors import Error, UsageError
+from remote_tune.protocol.lifeline import follow_parent
+from remote_tune.protocol.program import Program
+from remote_tune.schedules.candidates import Candidate
+
+MAX_DEFAULT_BUILDERS = 4  # each takes about 250 MB
+MAX_BUILDERS = 256
+
+
+@dataclass(frozen=True)
+class Built:
+    program: Program | None
+    message: str = ""  # why there is no program
+    seconds: float = 0.0
+
+
+def build(candidate: Candidate) -> Built:
+    """A compiler's complaint is the candidate's fault. An Error or OSError is the machine's."""
+    started = time.monotonic()
+    try:
+        return Built(candidate.build(), seconds=time.monotonic() - started)
+    except (Error, OSError):
+        raise
+    except Exception as error:
+        return Built(None, f"{type(error).__name__}: {error}"[-2000:], time.monotonic() - started)
+
+
+def _prepare(parent: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    follow_parent(parent)
+    import remote_tune.compiler.builder  # noqa: F401
+
+    os.nice(19)  # the board may be this very machine, and its timings come first
+
+
+class Builders:
+    """`where` is "auto", a number of local processes, or the address of a Dask scheduler."""
+
+    def __init__(self, where: int | str | None = None) -> None:
+        self._stack = contextlib.ExitStack()
+        text = str("auto" if where is None else where).strip().lower()
+        if text == "auto":
+            text = str(min(os.cpu_count() or 1, MAX_DEFAULT_BUILDERS))
+        self._local = text.isdecimal() and 0 < int(text) <= MAX_BUILDERS
+        if self._local:
+            self.count = int(text)
+            self._executor = self._processes()
+        elif text.startswith(("tcp://", "tls://")):
+            self._executor = self._cluster(text)
+        else:
+            raise UsageError(
+                f"--builders takes 1 to {MAX_BUILDERS}, or a Dask address: tcp://HOST:PORT"
+            )
+
+    def submit(self, candidate: Candidate) -> Future[Built]:
+        try:
+            return self._executor.submit(build, candidate)
+        except RuntimeError as error:  # a builder died, and took its pool along
+            if not self._local:
+                raise Error(f"lost the Dask cluster: {error}") from None
+            self._executor = self._processes()
+            return self._executor.submit(build, candidate)
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def _processes(self) -> Executor:
+        # Unlike multiprocessing's, loky's workers do not run the user's script again, and can
+        # receive a template that was defined in a notebook.
+        import loky
+
+        self._stack.close()
+        executor = loky.ProcessPoolExecutor(
+            self.count,
+            initializer=_prepare,
+            initargs=(os.getpid(),),
+            env={"OPENBLAS_NUM_THREADS": "1"},
+        )
+        self._stack.callback(executor.shutdown, kill_workers=True)
+        executor.submit(int)  # starts them, so that TVM loads while the board is found
+        return executor
+
+    def _cluster(self, address: str) -> Executor:
+        try:
+            import distributed
+        except ImportError:
+            raise Error("--builders tcp://... needs Dask: pip install distributed") from None
+        logging.getLogger("distributed").setLevel(logging.CRITICAL)
+        try:
+            client = distributed.Client(address, timeout=5, set_as_default=False)
+        except (OSError, ValueError, TypeError):
+            raise Error(f"no Dask scheduler answers at {address}: start `dask scheduler`") from None
+        self._stack.enter_context(client)
+        self.count = sum(client.nthreads().values())
+        if not self.count:
+            raise Error(f"the Dask cluster at {address} has no workers: start `dask worker`")
+        return client.get_executor(pure=False)

@@ -1,0 +1,95 @@
+"""What earlier jobs can tell a new one: where to start, and a cost model's first lessons."""
+
+import itertools
+import math
+import re
+
+import numpy as np
+
+from remote_tune.protocol.errors import Error
+from remote_tune.protocol.mali import mali_of
+from remote_tune.schedules.candidates import Candidate, Candidates
+from remote_tune.schedules.limits import Target
+from remote_tune.search.strategy import Experience
+from remote_tune.tuning.records import Records, Study
+from remote_tune.workloads.base import Operator, Workload
+from remote_tune.workloads.parsing import parse_operator
+
+NEIGHBOURS = 4
+MIN_TRIALS = 8
+MAX_LESSONS = 96  # from each neighbour
+
+
+def best_candidate(records: Records, candidates: Candidates) -> tuple[Candidate, bool]:
+    """The best on record, else the default; and whether it came from a record."""
+    workload, target = candidates.workload, candidates.target
+    if study := records.find(str(workload), target.device, target.threads):
+        templates = {(t.name, t.revision): t for t, _ in candidates.spaces}
+        for record in records.ranked(study):
+            if template := templates.get((record.template, record.revision)):
+                return Candidate(workload, target, template, record.config), True
+    return candidates[candidates.default], False
+
+
+def _traits(workload: Workload) -> tuple[list[float], set[str]]:
+    sizes = [*(n for t in workload.tensors[:2] for n in t.shape), *workload.tensors[-1].shape]
+    words = set(re.findall(r"(?:layout|dtype|transpose|constant)=\w+|groups|stride", str(workload)))
+    return [math.log2(size) for size in sizes], words
+
+
+def _distance(workload: Workload, other: Workload) -> float:
+    (sizes, words), (other_sizes, other_words) = _traits(workload), _traits(other)
+    pairs = itertools.zip_longest(sizes, other_sizes, fillvalue=0.0)
+    return sum(abs(a - b) for a, b in pairs) + 6 * len(words ^ other_words)
+
+
+def _neighbours(records: Records, workload: Workload, own: Study) -> list[tuple[Study, Workload]]:
+    found = []
+    for study in records.studies():
+        device = study.device
+        alike = device.kind is own.device.kind and bool(mali_of(device)) == bool(
+            mali_of(own.device)
+        )
+        # What is fast on a PC under a board's limits says nothing of the board.
+        if study.id == own.id or not alike or bool(device.simulated) != bool(own.device.simulated):
+            continue
+        try:
+            other = parse_operator(study.workload)
+        except Error:
+            continue
+        if type(other) is type(workload):
+            elsewhere = 4 * (device.identity != own.device.identity) + (
+                study.threads != own.threads
+            )
+            found.append((_distance(workload, other) + elsewhere, study.id, study, other))
+    seasoned = (
+        (study, other)
+        for *_, study, other in sorted(found)
+        if len(list(itertools.islice(records.trials(study), MIN_TRIALS))) == MIN_TRIALS
+    )
+    return list(itertools.islice(seasoned, NEIGHBOURS))
+
+
+def borrow(
+    records: Records, candidates: Candidates, own: Study
+) -> tuple[list[int], Experience | None]:
+    """Rows like the winners of similar workloads, and those workloads' results."""
+    if not isinstance(candidates.workload, Operator):
+        return [], None
+    rows, features, speeds = [], [], []
+    for study, workload in _neighbours(records, candidates.workload, own):
+        ranked = list({record.key: record for record in records.ranked(study)}.values())
+        rows += [candidates.nearest(record.template, record.config) for record in ranked[:1]]
+        if not ranked or study.device.identity != own.device.identity:
+            continue
+        theirs = Candidates(workload, Target(study.device, study.threads))
+        latencies = {
+            row: record.measurement.latency_ms or math.inf
+            for record in ranked[:: 1 + len(ranked) // MAX_LESSONS]
+            if (row := theirs.find(record.template, record.revision, record.config)) is not None
+        }
+        if latencies:
+            features.append(theirs.features(candidates.feature_names, list(latencies)))
+            speeds.append(min(latencies.values()) / np.array(list(latencies.values())))
+    experience = Experience(np.concatenate(features), np.concatenate(speeds)) if speeds else None
+    return [row for row in rows if row is not None], experience

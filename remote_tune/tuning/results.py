@@ -1,0 +1,157 @@
+"""What tuning and running return."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from remote_tune.protocol.devices import Device
+from remote_tune.protocol.trial import Measurement, Outcome, Sensors
+from remote_tune.schedules.candidates import Candidate
+from remote_tune.schedules.limits import Target
+from remote_tune.workloads.base import Array, Workload
+
+
+def _figure(value: float | None) -> float | None:
+    return None if value is None else float(f"{value:.5g}")
+
+
+def _gflops(workload: Workload, latency_ms: float | None) -> float | None:
+    return workload.flops / latency_ms / 1e6 if latency_ms and workload.flops else None
+
+
+def _timing_text(workload: Workload, latency_ms: float | None) -> str:
+    if latency_ms is None:
+        return "no right result"
+    rate = _gflops(workload, latency_ms)
+    return f"{latency_ms:.4g} ms" + (f" ({rate:.3g} GFLOPS)" if rate else "")
+
+
+def device_fields(device: Device) -> dict[str, Any]:
+    return {
+        "device": device.name,
+        "kind": device.kind.value,
+        "simulated": bool(device.simulated),
+        "timed_on": device.timed_on or device.name,
+    }
+
+
+def target_text(target: Target) -> str:
+    threads = f", {target.threads} thread{'s' * (target.threads > 1)}" if target.device.cpu else ""
+    return f"{target.device.label}, {target.device.kind}{threads}"
+
+
+@dataclass(frozen=True)
+class TuneResult:
+    """`best_ms` is None if no trial gave a right result."""
+
+    workload: Workload
+    target: Target
+    trials: int
+    new_trials: int
+    outcomes: dict[Outcome, int]
+    messages: dict[Outcome, str]  # the last one for each kind of failure
+    default_ms: float | None
+    best_ms: float | None
+    winner: Candidate | None
+    confirmed: bool  # whether the two latencies come from a final, interleaved measurement
+    throttled: int  # trials timed on a board that would not cool down
+    wall_s: float
+    curve: tuple[tuple[float, float], ...]  # seconds since the start, and the best ms until then
+    time_s: dict[str, float]  # where the whole job's time went; building and measuring overlap
+
+    @property
+    def simulated(self) -> bool:
+        return bool(self.target.device.simulated)
+
+    @property
+    def gflops(self) -> float | None:
+        return _gflops(self.workload, self.best_ms)
+
+    def to_json(self) -> dict[str, Any]:
+        winner = self.winner
+        return {
+            "workload": str(self.workload),
+            **device_fields(self.target.device),
+            "threads": self.target.threads,
+            "trials": self.trials,
+            "new_trials": self.new_trials,
+            "outcomes": {outcome.value: count for outcome, count in self.outcomes.items()},
+            "default_ms": _figure(self.default_ms),
+            "best_ms": _figure(self.best_ms),
+            "gflops": _figure(self.gflops),
+            "confirmed": self.confirmed,
+            "template": winner and winner.template.name,
+            "config": winner and winner.config,
+            "schedule": winner and winner.describe(),
+            "wall_s": round(self.wall_s, 2),
+            "curve": [[round(seconds, 2), _figure(ms)] for seconds, ms in self.curve],
+            "time_s": {name: round(seconds, 2) for name, seconds in self.time_s.items()},
+        }
+
+    def __str__(self) -> str:
+        best = _timing_text(self.workload, self.best_ms)
+        if self.best_ms and self.default_ms:
+            best += f", {self.default_ms / self.best_ms:.2f} times the default's speed"
+        counts = ", ".join(f"{count} {outcome}" for outcome, count in self.outcomes.items())
+        rows = [
+            ("device", target_text(self.target)),
+            ("default", _timing_text(self.workload, self.default_ms)),
+            ("best", best + "; not re-measured" * (bool(self.best_ms) and not self.confirmed)),
+            *([("schedule", self.winner.describe())] if self.winner else []),
+            ("trials", f"{self.trials} ({self.new_trials} new) in {self.wall_s:.0f} s: {counts}"),
+            *(("", f"{outcome}: {text.strip()}") for outcome, text in self.messages.items()),
+            *[("", f"{self.throttled} were timed on a throttled board")] * bool(self.throttled),
+        ]
+        return "\n".join([str(self.workload), *(f"  {name:10}{text}" for name, text in rows)])
+
+
+@dataclass(frozen=True)
+class Execution:
+    """One Program on a board. A failure is an outcome with a message, and no latency."""
+
+    measurement: Measurement
+    outputs: dict[str, Array]
+    board: str
+    sensors: Sensors
+
+    @property
+    def outcome(self) -> Outcome:
+        return self.measurement.outcome
+
+    @property
+    def message(self) -> str:
+        return self.measurement.message
+
+    @property
+    def latency_ms(self) -> float | None:
+        return self.measurement.latency_ms
+
+
+@dataclass(frozen=True)
+class RunResult:
+    """A workload's verified outputs."""
+
+    workload: Workload
+    target: Target
+    latency_ms: float
+    outputs: dict[str, Array]
+    tuned: bool
+    schedule: str
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "workload": str(self.workload),
+            **device_fields(self.target.device),
+            "threads": self.target.threads,
+            "latency_ms": _figure(self.latency_ms),
+            "gflops": _figure(_gflops(self.workload, self.latency_ms)),
+            "tuned": self.tuned,
+            "schedule": self.schedule,
+        }
+
+    def __str__(self) -> str:
+        rows = [
+            ("device", target_text(self.target)),
+            ("latency", _timing_text(self.workload, self.latency_ms) + ", values verified"),
+            ("tuned" if self.tuned else "default", self.schedule),
+        ]
+        return "\n".join([str(self.workload), *(f"  {name:10}{text}" for name, text in rows)])

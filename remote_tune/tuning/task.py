@@ -1,0 +1,210 @@
+"""The tuning of one workload: its search, its case and its records, kept in step."""
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from remote_tune.protocol import wire
+from remote_tune.protocol.blobs import digest_of
+from remote_tune.protocol.program import Program
+from remote_tune.protocol.trial import Measurement, Outcome, Result, Timing, Trial
+from remote_tune.schedules.candidates import Candidates
+from remote_tune.search.strategy import Search
+from remote_tune.tuning import history
+from remote_tune.tuning.case import CAREFUL, Case, run_limit_s
+from remote_tune.tuning.link import Link
+from remote_tune.tuning.records import Record, Records
+from remote_tune.tuning.results import TuneResult
+
+FINALISTS = 4
+LOSER_FACTOR = 3.0
+BORROW_AT = (1, 12)  # trials; in a list, the neighbours have learnt more by the second
+
+
+def program_digest(program: Program) -> str:
+    return digest_of(wire.dumps(program))
+
+
+class Task:
+    def __init__(
+        self,
+        candidates: Candidates,
+        weight: int,
+        link: Link,
+        records: Records,
+        seed: int,
+        timeout_s: float | None,
+        clock: Callable[[], float],
+    ) -> None:
+        self.candidates, self.weight = candidates, weight
+        self._link, self._records, self._clock = link, records, clock
+        workload, target = candidates.workload, candidates.target
+        self._timeout_s = timeout_s or run_limit_s(workload.flops)
+        self._study = records.study(str(workload), target.device, target.threads)
+        self._search = Search(
+            candidates.features(), len(candidates.knob_names), seed, candidates.prior
+        )
+        self._search.suggest([candidates.default])
+        self.done: dict[int, Record] = {}
+        self.in_flight = 0
+        self.new_trials = 0
+        self.failures = 0
+        self.curve: list[tuple[float, float]] = []
+        self._by_program: dict[str, Record | None] = {}
+        self._asked = 0
+        self._final: dict[int, Measurement] = {}
+        for record in records.trials(self._study):
+            row = candidates.find(record.template, record.revision, record.config)
+            if row is not None:
+                self._learn(row, record)
+        self.curve = self.curve[-1:]
+
+    @property
+    def count(self) -> int:
+        return len(self.done) + self.in_flight
+
+    @property
+    def exhausted(self) -> bool:
+        return self._search.exhausted
+
+    @property
+    def best_ms(self) -> float | None:
+        return self.curve[-1][1] if self.curve else None
+
+    @property
+    def promise(self) -> float:
+        """A guess at the time that one more trial would save. Gains shrink as trials add up."""
+        if not self.count:
+            return math.inf
+        return self.weight * (self.best_ms or 0.0) / (self.count + 4) ** 2
+
+    def ask(self) -> int:
+        if self._asked in BORROW_AT:
+            rows, self._search.experience = history.borrow(
+                self._records, self.candidates, self._study
+            )
+            self._search.suggest(rows)
+        row = self._search.ask()
+        assert row is not None
+        self._asked += 1
+        self.in_flight += 1
+        return row
+
+    def trial(self, row: int, program: Program) -> Trial | None:
+        """None if the same Program has been tried under another configuration."""
+        digest = program_digest(program)
+        if digest in self._by_program and row != self.candidates.default:
+            self.in_flight -= 1
+            if twin := self._by_program[digest]:
+                self._search.tell(row, twin.measurement.latency_ms)
+            return None
+        self._by_program[digest] = None
+        timing = Timing(cutoff_ms=LOSER_FACTOR * (self.best_ms or 0.0), run_limit_s=self._timeout_s)
+        return self._case.trial([program], timing, self._error_growth([row]))
+
+    def tell(self, row: int, program: Program | None, result: Result) -> None:
+        candidate, (measurement,) = self.candidates[row], result.measurements
+        record = Record(
+            candidate.template.name,
+            candidate.template.revision,
+            candidate.config,
+            measurement,
+            _group_limit(program, measurement),
+            program_digest(program) if program else "",
+            result.board,
+            result.sensors,
+        )
+        self._records.add(self._study, record)
+        self.in_flight -= 1
+        self.new_trials += 1
+        self._learn(row, record)
+
+    def finalists(self) -> list[int]:
+        """The best few, with the default if it works."""
+        rows = {record.key: row for row, record in self.done.items()}
+        ranked = (rows[r.key] for r in self._records.ranked(self._study) if r.key in rows)
+        best = [row for row in dict.fromkeys(ranked) if self.done[row].measurement.samples_ms]
+        default = self.candidates.default
+        return list(dict.fromkeys([*best[:FINALISTS], *[default] * (default in best)]))
+
+    def final_trial(self, rows: Sequence[int], programs: Sequence[Program]) -> Trial:
+        slow = (self.best_ms or 0.0) > 100
+        timing = dataclasses.replace(
+            CAREFUL, min_samples=3 if slow else CAREFUL.min_samples, run_limit_s=self._timeout_s
+        )
+        return self._case.trial(programs, timing, self._error_growth(rows))
+
+    def tell_final(self, measured: dict[int, Measurement]) -> None:
+        for row, measurement in measured.items():
+            if measurement.outcome is not Outcome.OK:
+                self._records.disqualify(self._study, self.done[row], measurement)
+                self.done[row] = dataclasses.replace(self.done[row], measurement=measurement)
+        self._final = {row: m for row, m in measured.items() if m.samples_ms}
+        if (best := _fastest(self._final)) is not None:
+            default = self._final.get(self.candidates.default)
+            samples = self._final[best].samples_ms, default.samples_ms if default else ()
+            self._records.crown(self._study, self.done[best], *samples)
+
+    def result(self, time_s: dict[str, float]) -> TuneResult:
+        measured = self._final or {row: record.measurement for row, record in self.done.items()}
+        best, default = _fastest(measured), measured.get(self.candidates.default)
+        winner = None if best is None else self.candidates[best]
+        outcomes = [record.measurement for record in self.done.values()]
+        return TuneResult(
+            workload=self.candidates.workload,
+            target=self.candidates.target,
+            trials=len(self.done),
+            new_trials=self.new_trials,
+            outcomes=dict(Counter(m.outcome for m in outcomes).most_common()),
+            messages={m.outcome: m.message for m in outcomes if m.outcome is not Outcome.OK},
+            default_ms=default.latency_ms if default else None,
+            best_ms=None if best is None else measured[best].latency_ms,
+            winner=winner,
+            confirmed=bool(self._final),
+            throttled=sum(record.sensors.throttled for record in self.done.values()),
+            wall_s=self._clock(),
+            curve=tuple(self.curve),
+            time_s=time_s,
+        )
+
+    @cached_property
+    def _case(self) -> Case:
+        workload = self.candidates.workload
+        inputs = workload.sample_inputs()
+        return Case(self._link, self.candidates.target, inputs, workload.reference(inputs))
+
+    def _error_growth(self, rows: Sequence[int]) -> float:
+        return max(
+            c.template.error_growth(c.config) for c in map(self.candidates.__getitem__, rows)
+        )
+
+    def _learn(self, row: int, record: Record) -> None:
+        self.done[row] = self._by_program[record.program] = record
+        latency_ms = record.measurement.latency_ms
+        self._search.tell(row, latency_ms)
+        self.failures += latency_ms is None
+        if latency_ms and latency_ms < (self.best_ms or math.inf):
+            self.curve.append((self._clock(), latency_ms))
+        if record.group_limit:
+            # Kernels that hold as much or more in registers will not be allowed more either.
+            outputs = np.nan_to_num(self.candidates.column("outputs"))
+            too_large = self.candidates.column("group") > record.group_limit
+            self._search.forbid(too_large & (outputs >= outputs[row]))
+
+
+def _fastest(measured: dict[int, Measurement]) -> int | None:
+    timed = {row: m.latency_ms for row, m in measured.items() if m.latency_ms}
+    return min(timed, key=timed.__getitem__, default=None)
+
+
+def _group_limit(program: Program | None, measurement: Measurement) -> int:
+    """The work-group size that the driver turned out to allow, if it is less than was asked."""
+    if measurement.refused_group:
+        return max(1, measurement.refused_group - 1)
+    pairs = zip(program.launches if program else (), measurement.launches, strict=False)
+    held = [ran.limit for launch, ran in pairs if math.prod(launch.local_size) > ran.limit > 0]
+    return min(held, default=0)

@@ -1,0 +1,1 @@
+"""What to compute: shapes, and a NumPy reference in float64."""

@@ -1,0 +1,157 @@
+"""Workloads from the words that users type, and from lists of them."""
+
+import difflib
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from remote_tune.protocol.errors import UsageError
+from remote_tune.workloads.base import ACTIVATIONS, DTYPES, Shape, Workload
+from remote_tune.workloads.conv2d import WEIGHT_LAYOUTS, Conv2d
+from remote_tune.workloads.matmul import Matmul
+
+MAX_FILE_BYTES = 1 << 20
+MAX_LINE_LENGTH = 2000
+MAX_WORKLOADS = 200
+
+Reader = Callable[[str], Any]
+
+
+def read_shape(text: str) -> Shape:
+    sizes = re.split("[x\N{MULTIPLICATION SIGN},*]", "".join(text.lower().split()).strip("()[]"))
+    if not all(re.fullmatch("[0-9]{1,12}", size) for size in sizes):
+        raise UsageError("should be whole numbers joined by x, such as 1x3x224x224")
+    return tuple(map(int, sizes))
+
+
+def _repeated(count: int, form: str) -> Reader:
+    def read(text: str) -> Shape | int:
+        sizes = read_shape(text)
+        if count % len(sizes):
+            raise UsageError(f"should be {form}")
+        return sizes * (count // len(sizes)) if count > 1 else sizes[0]
+
+    return read
+
+
+def _choice(names: Collection[str], aliases: Mapping[str, Any] = {}) -> Reader:
+    def read(text: str) -> Any:
+        if text not in names and text not in aliases:
+            raise UsageError(f"should be one of {', '.join(names)}")
+        return aliases.get(text, text)
+
+    return read
+
+
+_NOTHING = {"none": "", "no": ""}
+_FLAG = _choice(
+    ("yes", "no"), {"yes": True, "true": True, "1": True, "no": False, "false": False, "0": False}
+)
+_TAIL: dict[str, Reader] = {
+    "bias": _FLAG,
+    "residual": _FLAG,
+    "activation": _choice(ACTIVATIONS),
+    "dtype": _choice(DTYPES, {f"fp{dtype[5:]}": dtype for dtype in DTYPES}),
+}
+# Each operator's class, its options with the two required ones first, and an example.
+OPERATORS: dict[str, tuple[Callable[..., Workload], dict[str, Reader], str]] = {
+    "conv2d": (
+        Conv2d,
+        {
+            "input": read_shape,
+            "weight": read_shape,
+            "stride": _repeated(2, "one number, or HxW"),
+            "pad": _repeated(4, "one number, HxW, or TOPxLEFTxBOTTOMxRIGHT"),
+            "dilation": _repeated(2, "one number, or HxW"),
+            "groups": _repeated(1, "one number"),
+            "layout": _choice(WEIGHT_LAYOUTS),
+            **_TAIL,
+        },
+        "conv2d input=1x64x56x56 weight=64x64x3x3 pad=1",
+    ),
+    "matmul": (
+        Matmul,
+        {
+            "a": read_shape,
+            "b": read_shape,
+            "transpose": _choice(("a", "b", "ab"), {"ba": "ab", "a,b": "ab", **_NOTHING}),
+            "constant": _choice(("b",), _NOTHING),
+            **_TAIL,
+        },
+        "matmul a=512x512 b=512x512",
+    ),
+}
+
+
+def suggest(word: str, known: Collection[str]) -> str:
+    close = difflib.get_close_matches(word, known, 1)
+    return f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}"
+
+
+def parse_operator(text: str) -> Workload:
+    """Letter case and spaces do not matter."""
+    if len(text) > MAX_LINE_LENGTH:
+        raise UsageError(f"a workload may have at most {MAX_LINE_LENGTH} characters")
+    head, *pairs = re.split(r"[\s,]+([a-z_]+)\s*=", text.strip().lower())
+    name, *stray = head.split() or [""]
+    if name not in OPERATORS:
+        raise UsageError(
+            f"unknown operator {name[:40]!r}: use {' or '.join(OPERATORS)}, or a .txt list"
+        )
+    create, readers, example = OPERATORS[name]
+    if stray:
+        raise UsageError(f"{stray[0]!r} should be NAME=VALUE, as in `{example}`")
+    options = {}
+    for key, value in zip(pairs[::2], map(str.strip, pairs[1::2]), strict=True):
+        if key not in readers:
+            raise UsageError(f"{name} has no option {key!r}: {suggest(key, readers)}")
+        if key in options:
+            raise UsageError(f"{key} is given twice: keep one")
+        try:
+            options[key] = readers[key](value)
+        except UsageError as error:
+            raise UsageError(f"{key}={' '.join(value.split())} {error}") from None
+    if missing := [key for key in list(readers)[:2] if key not in options]:
+        raise UsageError(f"{name} needs {missing[0]}=, as in `{example}`")
+    return create(**options)
+
+
+def read_text(path: Path) -> str:
+    """A small text file that a user wrote."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise UsageError(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
+        return data.decode("utf-8-sig")
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+
+
+def read_list(path: Path) -> list[Workload]:
+    workloads = []
+    for number, line in enumerate(read_text(path).splitlines(), 1):
+        if text := line.partition("#")[0].strip():
+            try:
+                workloads.append(parse_operator(text))
+            except UsageError as error:
+                raise UsageError(f"{path}, line {number}: {error}") from None
+        if len(workloads) > MAX_WORKLOADS:
+            raise UsageError(f"{path} lists more than {MAX_WORKLOADS} workloads: split it")
+    if not workloads:
+        raise UsageError(f"{path} lists no workload: add a line like `{OPERATORS['matmul'][2]}`")
+    return workloads
+
+
+def read_workloads(words: Sequence[str]) -> list[Workload]:
+    """From a command line: an operator and its options, or the name of a list."""
+    text = " ".join(words).strip()
+    path = Path(text)
+    if path.suffix.lower() == ".txt":
+        return read_list(path)
+    if len(words) == 1 and "=" not in text and path.suffix:
+        raise UsageError(f"cannot tune {text}: a list of workloads is a .txt file")
+    return [parse_operator(text)]
