@@ -41,13 +41,14 @@ def command(
     from remote_tune.protocol.folders import tracker_folder
     from remote_tune.tracker import daemon, invitation
     from remote_tune.tracker.identity import Identity
+    from remote_tune.tracker.service import log
 
     if port_end is not None and port_end <= port:
         raise UsageError("--port-end must be above --port")
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S", level=logging.ERROR)
-    daemon.log.setLevel(logging.ERROR if silent else logging.INFO)
+    log.setLevel(logging.ERROR if silent else logging.INFO)
     if no_fork:
-        daemon.log.info("--no-fork is not needed: this tracker never forks")
+        log.info("--no-fork is not needed: this tracker never forks")
     identity, host = Identity(tracker_folder()), host.strip().strip("[]")
 
     def announce(bound: int) -> None:

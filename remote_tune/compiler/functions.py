@@ -43,6 +43,8 @@ def buffers_of(function: Any, outputs: int) -> list[Buffer]:
 
 def compile_function(source: Any, device: Device, threads: int, outputs: int) -> Program:
     function, builder = prim_func(source), ProgramBuilder(device, threads)
+    if device.cpu and re.search(r"blockIdx|threadIdx", function.script()):
+        raise UsageError("this schedule binds GPU threads: run it on the opencl device")
     tensors = [builder.declare(buffer) for buffer in buffers_of(function, outputs)]
     try:
         builder.function(function, tensors)

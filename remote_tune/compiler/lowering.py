@@ -50,9 +50,7 @@ def _lower(function: Any, name: str, target: Any, scheduled: bool) -> tuple[Any,
 def cpu_object(function: Any, name: str, target: Any, scheduled: bool) -> bytes:
     """An object file that exports `__tvm_ffi_<name>`."""
     with tvm.transform.PassContext(config=NO_ASSERTS), tempfile.TemporaryDirectory() as folder:
-        host, devices = _lower(function, name, target, scheduled)
-        if devices:
-            raise UsageError("this schedule binds GPU threads: run it on the opencl device")
+        host, _ = _lower(function, name, target, scheduled)
         path = Path(folder) / "kernel.o"
         codegen_build(pipeline.finalize_host_passes()(host), target).write_to_file(str(path))
         return path.read_bytes()

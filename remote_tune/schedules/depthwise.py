@@ -224,7 +224,8 @@ class _Tile:
                 for tap in range(kernel["w"]):
                     weight(tap_h * w["h"] + tap * w["w"])
             with k.when(inside):
-                base, loaded = k.let(origin + line * strides["h"]), {}
+                base = k.let(origin + line * strides["h"])
+                loaded: dict[int, Expr] = {}
                 for tap in range(kernel["w"]):
                     places = [place(column, tap) for column in range(self.width)]
                     if self.by_row:

@@ -118,7 +118,7 @@ class Search:
         novelty = np.ones(len(rows))
         if len(tried):
             tried = self._rng.choice(tried, min(len(tried), 64), replace=False)
-            novelty = np.min([self._distance(rows, row) for row in tried], axis=0)
+            novelty = np.min([self._distance(rows, int(row)) for row in tried], axis=0)
         noise = self._rng.uniform(0.9, 1.0, len(rows))
         return int(rows[np.argmax(self._prior[rows] * (1 + 0.05 * novelty) * noise)])
 

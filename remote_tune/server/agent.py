@@ -7,7 +7,7 @@ import queue
 import threading
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Protocol
@@ -65,7 +65,25 @@ class Agent:
 
     def serve(self) -> None:
         """Returns after stop(). Raises Error if the tracker refuses this board."""
-        threading.Thread(target=self._work, daemon=True).start()
+        # Not on this thread, so that a signal finds the line still open for a goodbye.
+        for duty in (self._keep_connected, self._work):
+            threading.Thread(target=self._guarded, args=(duty,), daemon=True).start()
+        try:
+            self._stopped.wait()
+        finally:
+            self.stop()
+        if self._fault:
+            raise self._fault
+
+    def _guarded(self, duty: Callable[[], None]) -> None:
+        try:
+            duty()
+        except Exception as error:
+            if not self._stopped.is_set():
+                self._fault = error
+                self._stopped.set()
+
+    def _keep_connected(self) -> None:
         settings, delay_s, complaint, joined = self._settings, 0.1, "", False
         while not self._stopped.is_set():
             try:
@@ -84,8 +102,6 @@ class Agent:
                     log.warning("%s; trying again until it answers", complaint := str(error))
             self._stopped.wait(delay_s)
             delay_s = min(2 * delay_s, MAX_RETRY_S)
-        if self._fault:
-            raise self._fault
 
     def stop(self) -> None:
         """Say goodbye, so that the trial in hand is not suspected of taking the board down."""
@@ -110,21 +126,16 @@ class Agent:
         return FromBoard(sensors=sensors.read(self._settings.root, self._watched))
 
     def _work(self) -> None:
-        try:
-            while trial := self._trials.get():
-                try:
-                    result = self._perform(trial)
-                except UnreachableError:
-                    result = Result(trial.id, ())  # hands it back
-                with self._lock:
-                    self._running = ""
-                    self._last = result if result.measurements else None
-                    if self._conversation and not self._stopped.is_set():
-                        self._conversation.send(FromBoard(result=result))
-        except Exception as error:
-            if not self._stopped.is_set():
-                self._fault = error
-                self.stop()
+        while trial := self._trials.get():
+            try:
+                result = self._perform(trial)
+            except UnreachableError:
+                result = Result(trial.id, ())  # hands it back
+            with self._lock:
+                self._running = ""
+                self._last = result if result.measurements else None
+                if self._conversation and not self._stopped.is_set():
+                    self._conversation.send(FromBoard(result=result))
 
     def _perform(self, trial: Trial) -> Result:
         devices = self._runner.board.devices

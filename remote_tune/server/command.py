@@ -108,9 +108,7 @@ def serve(options: argparse.Namespace, address: Address, key: str) -> None:
             log.info("serving %s: %s", device.kind, device.label)
         if problem := supervisor.board.opencl_problem:
             log.warning("serving the CPU only, because %s", problem)
-        agent = Agent(settings, supervisor)
-        stack.callback(agent.stop)
-        agent.serve()
+        Agent(settings, supervisor).serve()
 
 
 def run(options: argparse.Namespace) -> int:

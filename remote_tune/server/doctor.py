@@ -13,14 +13,14 @@ from pathlib import Path
 
 from remote_tune.protocol.address import Address
 from remote_tune.protocol.channel import Channel
-from remote_tune.protocol.devices import Board, Kind
+from remote_tune.protocol.devices import Board
 from remote_tune.protocol.errors import Error
 from remote_tune.protocol.lifeline import python_command
 from remote_tune.protocol.mali import mali_of
 from remote_tune.protocol.tokens import Token
 from remote_tune.protocol.version import RELEASE
 from remote_tune.server import cpuinfo, discovery, sensors
-from remote_tune.server.supervisor import Supervisor
+from remote_tune.server.supervisor import DRIVER_FAILED, Supervisor
 from remote_tune.server.sysfs import text
 
 MESA_KERNEL_DRIVERS = ("panfrost", "panthor")
@@ -154,7 +154,7 @@ def device_nodes(root: Path, user: int, groups: set[int]) -> Iterator[Finding]:
 
 
 def _empty_platforms(environment: dict[str, str], board: Board) -> Iterator[Finding]:
-    if not board.of_kind(Kind.OPENCL):
+    if board.opencl_problem.startswith(DRIVER_FAILED):
         return
     child = subprocess.run(
         python_command(LIST_EMPTY), env={**os.environ, **environment}, capture_output=True

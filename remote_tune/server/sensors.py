@@ -47,10 +47,10 @@ def cpu_clocks(root: Path, core: int | None = None) -> list[Clock]:
 def read(root: Path, device: Device) -> Sensors:
     on_gpu = device.opencl is not None and device.opencl.is_gpu and not device.simulated
     if on_gpu:
-        clocks, words = gpu_clocks(root), ("gpu", "mali")
+        clocks, words = gpu_clocks(root), ["gpu", "mali"]
     else:
         clocks = cpu_clocks(root, device.cpu.cores[0] if device.cpu else None)
-        words = ("cpu", "core", "processor")
+        words = ["cpu", "core", "processor"]
     thermal = root / "sys/class/thermal"
     zones = list(thermal.glob("thermal_zone*"))
     own = [zone for zone in zones if any(word in text(zone / "type").lower() for word in words)]

@@ -17,6 +17,7 @@ from remote_tune.server.process import WorkerLost, WorkerProcess
 
 START_LIMIT_S = 300.0  # probing runs the driver's compiler
 MAX_GROWTH_BYTES = 384 << 20  # drivers leak a little with every program
+DRIVER_FAILED = "the OpenCL driver failed"
 
 Outputs = dict[str, bytes]
 
@@ -29,7 +30,8 @@ class Supervisor:
             "opencl": True,
         }
         self._max_memory_bytes = max_memory_bytes
-        self._closed = False
+        self._closed = self._ready = self._used = False
+        self._last_failure = ""
         self.environment: dict[str, str] = {}
         self.board = self._discover(root)
 
@@ -79,22 +81,18 @@ class Supervisor:
             phase = message.phase
 
     def _discover(self, root: Path) -> Board:
-        choices = discovery.environments(root)
-        # If no other way shows a Mali, the plain one is tried last and kept.
-        for environment in [*choices, choices[0]] if len(choices) > 1 else choices:
-            if self.environment:
-                self._worker.stop()
-            self.environment = environment
-            self._spawn()
-            try:
-                board, problem = self._await_start(), ""
-            except WorkerLost as lost:
-                problem = f"the OpenCL driver failed: {lost}; run `rpc_server --doctor`"
-                continue
-            if any(map(mali_of, board.devices)) or self._reveals_more(board, choices[0]):
-                break
-        if not problem:
+        plain, *others = discovery.environments(root)
+        board = self._probe(plain)
+        known = {device.identity for device in board.devices} if board else set()
+        if others and not (board and any(map(mali_of, board.devices))):
+            for environment in others:
+                found = self._probe(environment)
+                if found and any(d.opencl and d.identity not in known for d in found.devices):
+                    return found
+            board = self._probe(plain)
+        if board:
             return board
+        problem = f"{DRIVER_FAILED}: {self._last_failure}; run `rpc_server --doctor`"
         self._settings["opencl"] = False
         self._replace()
         try:
@@ -102,9 +100,16 @@ class Supervisor:
         except WorkerLost as lost:
             raise Error(f"the worker cannot start: {lost}") from None
 
-    def _reveals_more(self, board: Board, plain: Mapping[str, str]) -> bool:
-        """A library named libmali that offers a device is used, whatever the device's name."""
-        return self.environment != plain and not board.opencl_problem
+    def _probe(self, environment: dict[str, str]) -> Board | None:
+        if self.environment:
+            self._worker.stop()
+        self.environment = environment
+        self._spawn()
+        try:
+            return self._await_start()
+        except WorkerLost as lost:
+            self._last_failure = str(lost)
+            return None
 
     def _await_start(self) -> Board:
         board = self._worker.receive(START_LIMIT_S, "starting").board
@@ -134,5 +139,4 @@ class Supervisor:
         self._worker: WorkerProcess = WorkerProcess(
             self._settings, self.environment, self._max_memory_bytes
         )
-        self._ready: bool = False
-        self._used: bool = False
+        self._ready = self._used = False

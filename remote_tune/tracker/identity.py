@@ -5,6 +5,7 @@ import hmac
 import os
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from cryptography import x509
@@ -49,11 +50,13 @@ class Identity:
             ) from None
         self.certificate_pem = certificate.public_bytes(PEM)
         self._pin = fingerprint(certificate.public_bytes(serialization.Encoding.DER))
+        for bearer in Bearer:  # commands on this machine look for them
+            self._read(token_path(folder, bearer), partial(self._new_token, bearer))
 
     def token(self, bearer: Bearer) -> Token:
         """Read afresh each time, so that a running tracker notices a rotation."""
         path = token_path(self._folder, bearer)
-        text = self._read(path, lambda: self._new_token(bearer)).decode(errors="replace")
+        text = self._read(path, partial(self._new_token, bearer)).decode(errors="replace")
         try:
             if (token := Token.parse(text, bearer)).pin == self._pin:
                 return token

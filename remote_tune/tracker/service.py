@@ -44,7 +44,7 @@ class Peer:
         """Returns when the peer leaves or is dismissed. Raises what `handle` raises."""
 
         async def read() -> None:
-            while (data := await self.context.read()) is not grpc.aio.EOF:  # type: ignore[attr-defined]
+            while (data := await self.context.read()) is not grpc.aio.EOF:
                 self.heard = time.monotonic()
                 handle(data)
 
@@ -80,7 +80,7 @@ class TrackerService:
 
     def handler(self) -> grpc.GenericRpcHandler:
         both = set(Bearer)
-        calls = {
+        calls: dict[str, tuple[Any, Any, set[Bearer]]] = {
             "Serve": (grpc.stream_stream_rpc_method_handler, self._serve, {Bearer.BOARD}),
             "Work": (grpc.stream_stream_rpc_method_handler, self._work, {Bearer.USER}),
             "List": (grpc.unary_unary_rpc_method_handler, self._list, both),
@@ -90,7 +90,7 @@ class TrackerService:
         return grpc.method_handlers_generic_handler(
             wire.SERVICE,
             {
-                name: shape(functools.partial(self._guarded, method, bearers))  # type: ignore[operator]
+                name: shape(functools.partial(self._guarded, method, bearers))
                 for name, (shape, method, bearers) in calls.items()
             },
         )

@@ -19,6 +19,7 @@ SLOWEST_FLOPS = 5e7  # a right kernel on a small, throttled core
 
 # Enough samples to tell close finalists apart, and to report a figure.
 CAREFUL = Timing(min_samples=9, max_samples=41, budget_s=0.25)
+ONCE = Timing(min_samples=5, max_samples=41, budget_s=0.25)  # for a Program on its own
 
 
 def run_limit_s(flops: int) -> float:

@@ -118,7 +118,8 @@ class Records:
     ) -> None:
         with self._explained():
             self._db.execute(
-                "INSERT OR REPLACE INTO winners SELECT study, id, (SELECT max(id) FROM trials), ?, ? "
+                "INSERT OR REPLACE INTO winners "
+                "SELECT study, id, (SELECT max(id) FROM trials), ?, ? "
                 f"FROM trials WHERE {_SAME_TRIAL}",
                 (json.dumps(samples), json.dumps(default), study.id, *record.key),
             )

@@ -18,12 +18,12 @@ from remote_tune.protocol.errors import Error, UnreachableError, UsageError
 from remote_tune.protocol.folders import tracker_folder
 from remote_tune.protocol.program import Program
 from remote_tune.protocol.tokens import Bearer, find_token
-from remote_tune.protocol.trial import Outcome, Result, Trial
+from remote_tune.protocol.trial import Outcome, Result, Timing, Trial
 from remote_tune.schedules.candidates import Candidates
 from remote_tune.schedules.limits import Target
 from remote_tune.tuning import history, selection
 from remote_tune.tuning.builders import Builders
-from remote_tune.tuning.case import CAREFUL, Case, checked_arrays, run_limit_s
+from remote_tune.tuning.case import ONCE, Case, checked_arrays, run_limit_s
 from remote_tune.tuning.farm import list_boards
 from remote_tune.tuning.job import Budget, Job, Progress
 from remote_tune.tuning.link import Link, Notify
@@ -36,6 +36,7 @@ from remote_tune.workloads.parsing import parse_operator
 
 DEFAULT_TRIALS = 64  # for each workload
 MAX_PRIORITY = 1000
+MAX_SAMPLES = 10_000
 
 
 def print_notice(text: str) -> None:
@@ -170,7 +171,8 @@ class Session:
         arrays = {**workload.sample_inputs(), **given}
         case = Case(self._link, self.target, arrays, workload.reference(arrays))
         growth = candidate.template.error_growth(candidate.config)
-        done = self._execute(candidate.build(), case, run_limit_s(workload.flops), growth)
+        timing = dataclasses.replace(ONCE, run_limit_s=run_limit_s(workload.flops))
+        done = self._execute(candidate.build(), case, timing, growth)
         if done.latency_ms is None:
             raise Error(f"`{workload}` ended with {done.outcome}: {done.message}")
         schedule = candidate.describe()
@@ -193,13 +195,15 @@ class Session:
         *,
         atol: float = 1e-4,
         rtol: float = 1e-4,
+        samples: int | None = None,
         timeout_s: float = 30.0,
         guard: bool = True,
     ) -> Execution:
         """Run and time any Program. A kernel that fails is an outcome, not an exception.
 
-        Outputs named in `expected` are checked on the board. With `guard=False`, launches go
-        to the driver as written, even if they cannot fit.
+        Outputs named in `expected` are checked on the board. It is timed `samples` times, or
+        until the timings agree. With `guard=False`, launches go to the driver as written, even
+        if they cannot fit.
         """
         given = checked_arrays(inputs, [b for b in program.buffers if b.is_given])
         if missing := [b.name for b in program.buffers if b.is_given and b.name not in given]:
@@ -207,17 +211,20 @@ class Session:
         answers = checked_arrays(expected or {}, [b for b in program.buffers if b.is_result])
         checks = {name: Expected(values, atol, rtol) for name, values in answers.items()}
         case = Case(self._link, self.target, given, checks)
-        return self._execute(program, case, timeout_s, unguarded=not guard)
+        if samples is not None and not 0 < samples <= MAX_SAMPLES:
+            raise UsageError(f"samples must be 1 to {MAX_SAMPLES}")
+        timing = Timing(samples, samples) if samples else ONCE
+        timing = dataclasses.replace(timing, run_limit_s=timeout_s)
+        return self._execute(program, case, timing, unguarded=not guard)
 
     @cached_property
     def _builders(self) -> Builders:
         return self._stack.enter_context(contextlib.closing(Builders(self._where_to_build)))
 
     def _execute(
-        self, program: Program, case: Case, limit_s: float, growth: float = 1.0, **options: bool
+        self, program: Program, case: Case, timing: Timing, growth: float = 1.0, **options: bool
     ) -> Execution:
         wanted = {buffer.name: buffer for buffer in program.buffers if buffer.is_result}
-        timing = dataclasses.replace(CAREFUL, min_samples=3, run_limit_s=limit_s)
         while True:
             result = self._await(case.trial([program], timing, growth, fetch=(*wanted,), **options))
             outputs: dict[str, Array] = {}

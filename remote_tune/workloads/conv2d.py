@@ -128,7 +128,7 @@ class Conv2d(Operator):
         w = right.transpose([self.weight_layout.index(axis) for axis in "oihw"])
         (sh, sw), (dh, dw) = self.stride, self.dilation
         reach = ((w.shape[2] - 1) * dh + 1, (w.shape[3] - 1) * dw + 1)
-        windows = np.lib.stride_tricks.sliding_window_view(x, reach, axis=(2, 3))  # type: ignore[call-overload]
+        windows = np.lib.stride_tricks.sliding_window_view(x, reach, axis=(2, 3))
         windows = windows[:, :, ::sh, ::sw, ::dh, ::dw].transpose(0, 1, 4, 5, 2, 3)
         weights = w.reshape(self.groups, -1, self.depth).astype(np.float64)
         result = np.empty(self.output_shape)

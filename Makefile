@@ -1,0 +1,61 @@
+# Every target sets up what it needs. Python 3.11 or later must be installed.
+PYTHON ?= python3
+BIN := .venv/bin
+DEMO := conv2d input=1x3x224x224 weight=64x3x7x7 stride=3 pad=2
+SYSROOTS := $(addsuffix /ready,$(addprefix .emulation/,arm64 armhf mali))
+HAS_OPENCL := $(BIN)/python -c "import pyopencl as cl; \
+	assert any(p.get_devices() for p in cl.get_platforms())" 2>/dev/null
+
+.PHONY: demo test lint test-emulated test-board emulation bench opencl proto tutorials
+
+demo: opencl
+	$(BIN)/remote-tune tune $(DEMO) --simulate rk3399 --device opencl --trials 32
+
+test: lint opencl
+	$(BIN)/pytest
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+# Needs Debian's qemu-user and oclgrind, and downloads 300 MB of Debian packages.
+test-emulated: .venv/dev opencl emulation
+	$(BIN)/pytest -m emulated
+
+# The tracker and token come from REMOTE_TUNE_TRACKER and REMOTE_TUNE_TOKEN, or this machine.
+test-board: .venv/dev
+	@test -n "$$KEY" || { echo "name the board's key: make test-board KEY=rk3399"; exit 2; }
+	$(BIN)/pytest tests/board --key "$$KEY" --board-report "board-report-$$KEY.json"
+
+emulation: $(SYSROOTS)
+
+bench: .venv/bench opencl
+	$(BIN)/python -m benchmarks.kernels
+
+tutorials: .venv/dev opencl
+	$(BIN)/jupyter execute --inplace tutorials/*.ipynb
+
+opencl: .venv/base
+	@$(HAS_OPENCL) || { echo "No OpenCL driver here: installing PoCL into .venv"; \
+		$(BIN)/pip install --quiet -e '.[pocl]'; }
+
+# Stubs from this old generator load under Debian 12's protobuf, and under the newest.
+proto:
+	$(PYTHON) -m venv .venv/protoc
+	.venv/protoc/bin/pip install --quiet grpcio-tools==1.51.3
+	.venv/protoc/bin/python -m grpc_tools.protoc -I. --python_out=. remote_tune/protocol/tracker.proto
+
+.venv/base: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -e .
+	touch $@
+
+.venv/dev .venv/bench: .venv/base
+	$(BIN)/pip install --quiet -e '.[$(@F)]'
+	touch $@
+
+.emulation/%/ready:
+	emulation/setup.sh $(@D) $*
+	touch $@

@@ -1,0 +1,41 @@
+"""Stock TVM's own tracker, server and MetaSchedule runner, on loopback."""
+
+import socket
+import statistics
+import sys
+import tempfile
+import time
+
+HOST = "127.0.0.1"
+
+
+def start_service(farm, module, *options):
+    with socket.create_server((HOST, 0)) as probe:
+        port = probe.getsockname()[1]
+    address = ("--host", HOST, "--port", port, "--port-end", port + 1)
+    farm.spawn(sys.executable, "-m", f"tvm.exec.{module}", *address, *options).expect("bind to")
+    return port
+
+
+def trial_ms(farm, count):
+    """The median time that RPCRunner takes to run a tiny kernel once."""
+    import tvm
+    from tvm import te
+    from tvm.s_tir import meta_schedule as ms
+
+    port = start_service(farm, "rpc_tracker")
+    start_service(farm, "rpc_server", "--tracker", f"{HOST}:{port}", "--key", "stock")
+    x = te.placeholder((1024,), name="x")
+    function = te.create_prim_func([x, te.compute(x.shape, lambda i: 2 * x[i])])
+    once = ms.runner.EvaluatorConfig(number=1, repeat=1, min_repeat_ms=0)
+    runner, times = ms.runner.RPCRunner(ms.runner.RPCConfig(HOST, port, "stock"), once), []
+    with tempfile.TemporaryDirectory() as folder:
+        tvm.tirx.build(function, "llvm").export_library(path := f"{folder}/kernel.tar")
+        request = ms.runner.RunnerInput(path, "llvm", ms.arg_info.ArgInfo.from_prim_func(function))
+        for _ in range(count):
+            started = time.perf_counter()
+            result = runner.run([request])[0].result()
+            times.append((time.perf_counter() - started) * 1e3)
+            assert not result.error_msg, result.error_msg
+    runner.pool.shutdown()
+    return statistics.median(times[1:])

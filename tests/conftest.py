@@ -1,0 +1,72 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+import remote_tune
+from tests.support.farm import Farm
+
+# For a deeper run: PROPERTY_SCALE=20 pytest --hypothesis-profile explore --hypothesis-seed 1
+settings.register_profile("explore", deadline=None, suppress_health_check=list(HealthCheck))
+settings.register_profile("seeded", settings.get_profile("explore"), derandomize=True)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--key", help="the boards that the device contract runs on")
+    parser.addoption("--board-report", help="where to write what they did")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def session_home(tmp_path_factory, request):
+    """Nothing of the user's is read or written, except to reach a board that they named."""
+    home = tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.config.getoption("--key"):
+            patch.setenv("REMOTE_TUNE_HOME", str(home))
+            for name in ("REMOTE_TUNE_TOKEN", "REMOTE_TUNE_TRACKER"):
+                patch.delenv(name, raising=False)
+        yield home
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch, session_home):
+    """Empty records and new tokens, with the compiled runtime shared."""
+    folder = tmp_path / "home"
+    folder.mkdir()
+    (session_home / "cache").mkdir(exist_ok=True)
+    (folder / "cache").symlink_to(session_home / "cache")
+    monkeypatch.setenv("REMOTE_TUNE_HOME", str(folder))
+    return folder
+
+
+@pytest.fixture
+def farm(home, tmp_path):
+    with Farm(tmp_path) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def pair(session_home):
+    with remote_tune.LocalPair() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def cpu(pair):
+    with remote_tune.Session(
+        key=pair.key, tracker=pair.tracker, token=pair.token, device="cpu"
+    ) as session:
+        yield session
+
+
+@pytest.fixture(scope="session")
+def opencl(pair):
+    with remote_tune.Session(
+        key=pair.key, tracker=pair.tracker, token=pair.token, device="opencl"
+    ) as session:
+        yield session
+
+
+@pytest.fixture(scope="session")
+def rk3399(session_home):
+    with remote_tune.Session(simulate="rk3399", device="opencl") as session:
+        yield session

@@ -1,0 +1,100 @@
+import os
+
+import psutil
+
+from remote_tune.protocol.address import Address
+from remote_tune.protocol.tokens import Token
+from remote_tune.server import doctor
+from remote_tune.server.driver import find_drivers
+from tests.support.boards import lay_out, rk3399_sensors
+from tests.support.farm import command
+
+
+def examine(root, *options, env=None):
+    return command("--doctor", "--system-root", root, *options, program="rpc_server", env=env)
+
+
+def no_drivers(tmp_path):
+    (tmp_path / "vendors").mkdir()
+    return {"OCL_ICD_VENDORS": str(tmp_path / "vendors"), "PYOPENCL_HOME": str(tmp_path)}
+
+
+def pocl_library():
+    find_drivers()
+    paths = [mapping.path for mapping in psutil.Process().memory_maps()]
+    return next(path for path in paths if "/libpocl" in path and "devices" not in path)
+
+
+def test_a_healthy_machine_and_tracker(farm, tmp_path):
+    done = command("doctor", "--tracker", farm.address, "--token", farm.token("user"))
+    assert done.returncode == 0, done.stdout
+    assert "ok      opencl: " in done.stdout
+    assert f"the tracker at {farm.address} accepts the token" in done.stdout
+
+
+def test_a_libmali_with_no_icd_file_is_used_and_explained(tmp_path):
+    library = tmp_path / "root/usr/lib/aarch64-linux-gnu/libmali.so.1"
+    library.parent.mkdir(parents=True)
+    library.symlink_to(pocl_library())
+    done = examine(tmp_path / "root", env=no_drivers(tmp_path))
+    assert done.returncode == 0, done.stdout
+    assert "ok      opencl: " in done.stdout
+    assert "no .icd file names" in done.stdout
+    assert "sudo tee /etc/OpenCL/vendors/mali.icd" in done.stdout
+
+
+def test_a_libmali_that_does_not_work(tmp_path):
+    root = lay_out(tmp_path / "root", {"usr/lib/libmali.so": "not a library"})
+    done = examine(root)
+    assert done.returncode == 1
+    assert "problem no .icd file names" in done.stdout
+    lay_out(root, {"etc/OpenCL/vendors/mali.icd": "libmali.so"})
+    assert "is registered but shows no GPU" in examine(root).stdout
+
+
+def test_rusticl_missing_or_not_enabled(tmp_path):
+    root = lay_out(tmp_path, {"sys/bus/platform/drivers/panfrost/bind": ""})
+    device = root / "sys/class/drm/renderD128/device"
+    device.mkdir(parents=True)
+    (device / "driver").symlink_to(root / "sys/bus/platform/drivers/panfrost")
+    assert "fix: sudo apt install mesa-opencl-icd" in examine(root).stdout
+    lay_out(root, {"etc/OpenCL/vendors/rusticl.icd": "libRusticlOpenCL.so.1"})
+    assert (
+        "fix: export RUSTICL_ENABLE=panfrost"
+        in examine(root, env={"RUSTICL_ENABLE": "radeonsi"}).stdout
+    )
+
+
+def test_an_empty_platform_is_named(tmp_path):
+    done = examine(tmp_path, env={"POCL_DEVICES": "none"})
+    assert "the platform 'Portable Computing Language' has no device" in done.stdout
+
+
+def test_a_device_node_that_this_user_cannot_open(tmp_path):
+    node = lay_out(tmp_path, {"dev/mali0": ""}) / "dev/mali0"
+    stranger = os.getuid() + 1
+    node.chmod(0o600)
+    (finding,) = doctor.device_nodes(tmp_path, stranger, set())
+    assert f"no access to {node}" in finding.text
+    assert 'KERNEL=="mali0"' in finding.fix
+    node.chmod(0o660)
+    assert list(doctor.device_nodes(tmp_path, stranger, {node.stat().st_gid})) == []
+
+
+def test_governors_that_blur_timings(tmp_path):
+    done = examine(lay_out(tmp_path, rk3399_sensors()))
+    assert "the simple_ondemand governor of ff9a0000.gpu will blur timings" in done.stdout
+    assert "--lock-clocks" in done.stdout
+
+
+def test_the_way_to_the_tracker(farm, monkeypatch):
+    def findings(token):
+        return "\n".join(
+            map(str, doctor.examine_tracker(Address.find(farm.address), lambda: Token.parse(token)))
+        )
+
+    assert "the token is wrong" in findings(farm.token("board")[:-32] + "0" * 32)
+    monkeypatch.setattr(doctor, "RELEASE", "0.0.1")
+    assert "and this is 0.0.1" in findings(farm.token("board"))
+    farm.tracker.end()
+    assert "problem no tracker answers" in findings(farm.token("board"))

@@ -1,0 +1,133 @@
+"""Random workloads, and NumPy answers written apart from the product's own."""
+
+import itertools
+import os
+
+import numpy as np
+from hypothesis import strategies as st
+
+from remote_tune.schedules.candidates import Candidate, Candidates
+from remote_tune.workloads.conv2d import Conv2d
+from remote_tune.workloads.matmul import Matmul
+
+SCALE = int(os.environ.get("PROPERTY_SCALE", "1"))
+
+
+def tails(dtypes):
+    return st.fixed_dictionaries(
+        {
+            "bias": st.booleans(),
+            "residual": st.booleans(),
+            "activation": st.sampled_from(["none", "relu", "relu6"]),
+            "dtype": st.sampled_from(dtypes),
+        }
+    )
+
+
+@st.composite
+def convolutions(draw, dtypes=("float32",), kind=None):
+    def between(low, high, count):
+        return tuple(draw(st.integers(low, high)) for _ in range(count))
+
+    kind = kind or draw(st.sampled_from(["any", "depthwise", "pointwise", "winograd"]))
+    layout = draw(st.sampled_from(["nchw", "nhwc", "hwcn"][: 3 if kind == "any" else 2]))
+    kernel, stride, dilation = between(1, 5, 2), between(1, 3, 2), between(1, 2, 2)
+    pad, groups, (ins, outs) = between(0, 3, 4), draw(st.integers(1, 3)), between(1, 26, 2)
+    if kind == "depthwise":
+        groups, ins, outs = draw(st.sampled_from([1, 3, 6, 8, 12, 16])), 1, 1
+    elif kind == "pointwise":
+        layout, kernel, pad = "nchw", (1, 1), (0, 0, 0, 0)
+    elif kind == "winograd":
+        kernel, stride, dilation, groups = (3, 3), (1, 1), (1, 1), 1
+        ins, outs = between(8, 26, 2)
+    least = 6 if kind == "winograd" else 1
+    height, width = (
+        draw(st.integers(max(least, (k - 1) * d + 1 - pad[i] - pad[i + 2]), 27))
+        for i, (k, d) in enumerate(zip(kernel, dilation, strict=True))
+    )
+    sizes = {"n": draw(st.integers(1, 2)), "c": ins * groups, "h": height, "w": width}
+    weight = (outs * groups, ins, *kernel) if layout == "nchw" else (*kernel, ins, outs * groups)
+    shape = tuple(sizes[axis] for axis in layout)
+    return Conv2d(shape, weight, stride, pad, dilation, groups, layout, **draw(tails(dtypes)))
+
+
+@st.composite
+def matmuls(draw, dtypes=("float32",), kind=None):
+    rows, columns = (draw(st.integers(1, 50)) for _ in range(2))
+    depth = draw(st.one_of(st.integers(1, 70), st.sampled_from([192, 288])))
+    transpose = draw(st.sampled_from(["", "a", "b", "ab"]))
+    if kind == "dot":
+        columns, depth, transpose = columns % 16 + 1, depth + 1, "b"
+    batches = [((), ()), ((3,), ()), ((), (2,)), ((2,), (2,)), ((2, 1), (3,)), ((2, 3), (2, 1))]
+    a_batch, b_batch = draw(st.sampled_from(batches))
+    a = (*a_batch, *((depth, rows) if "a" in transpose else (rows, depth)))
+    b = (*b_batch, *((columns, depth) if "b" in transpose else (depth, columns)))
+    vector = draw(st.sampled_from(["", "", "", "a", "b"])) if not transpose else ""
+    a, b = (depth,) if vector == "a" else a, (depth,) if vector == "b" else b
+    return Matmul(a, b, transpose, draw(st.sampled_from(["", "b"])), **draw(tails(dtypes)))
+
+
+def for_template(name, dtypes=("float32",)):
+    if name in ("matmul", "dot"):
+        return matmuls(dtypes, name)
+    kind = {"direct": "any"}.get(name, name.rstrip("24"))
+    return convolutions([d for d in dtypes if kind != "winograd" or d != "float16"], kind)
+
+
+def draw_candidate(data, name, target, dtypes=None):
+    workload = data.draw(for_template(name, dtypes or target.device.dtypes))
+    template, space = next(x for x in Candidates(workload, target).spaces if x[0].name == name)
+    # Scattered, because Hypothesis favours small numbers, and the first rows are all alike.
+    row = data.draw(st.integers(1, 2**20)) * 1_000_003 % len(space)
+    return Candidate(workload, target, template, space.config(row))
+
+
+def plain_answer(workload, inputs):
+    x = {name: values.astype(np.float64) for name, values in inputs.items()}
+    if isinstance(workload, Matmul):
+        a, b = (x[n].swapaxes(-1, -2) if n in workload.transpose else x[n] for n in "ab")
+        product = a @ b
+        out = (product + x.get("bias", np.zeros(1))).reshape(np.shape(product))
+    else:
+        out = _plain_convolution(workload, x)
+    out = out + x.get("residual", 0)
+    limits = {"none": (-np.inf, np.inf), "relu": (0, np.inf), "relu6": (0, 6)}
+    return np.clip(out, *limits[workload.activation])
+
+
+def _plain_convolution(conv, x):
+    top, left, bottom, right = conv.pad
+    image = np.einsum(f"{conv.layout}->nchw", x["input"])
+    image = np.pad(image, [(0, 0), (0, 0), (top, bottom), (left, right)])
+    weight = x["weight"] if conv.layout == "nchw" else np.einsum("hwio->oihw", x["weight"])
+    outs, ins, *kernel = weight.shape
+    lines, places = (
+        np.arange(0, size - (k - 1) * d, s)
+        for size, k, d, s in zip(image.shape[2:], kernel, conv.dilation, conv.stride, strict=True)
+    )
+    out = np.zeros((len(image), outs, len(lines), len(places)))
+    for o, dy, dx in itertools.product(range(outs), *map(range, kernel)):
+        first = o // (outs // conv.groups) * ins
+        taps = image[:, first : first + ins][:, :, lines + dy * conv.dilation[0]]
+        out[:, o] += np.einsum(
+            "nchw,c->nhw", taps[..., places + dx * conv.dilation[1]], weight[o, :, dy, dx]
+        )
+    out += x.get("bias", np.zeros(1)).reshape(-1, 1, 1)
+    return np.einsum(f"nchw->{conv.layout}", out)
+
+
+def run_candidate(session, candidate, **options):
+    """Run it on a board and hold its output against the plain answer."""
+    workload = candidate.workload
+    inputs = workload.sample_inputs()
+    done = session.execute(candidate.build(), inputs, samples=1, **options)
+    assert done.outcome == "ok", f"{workload} {candidate.config}: {done.message}"
+    tolerance = {"float16": 2e-3, "float32": 2e-4, "float64": 1e-11}[workload.dtype]
+    np.testing.assert_allclose(
+        done.outputs["output"],
+        plain_answer(workload, inputs),
+        tolerance,
+        tolerance * 4,
+        err_msg=f"{workload} {candidate.template.name} {candidate.config}",
+    )
+    return done
