@@ -35,7 +35,7 @@ bench: .venv/bench opencl
 	$(BIN)/python -m benchmarks.kernels
 
 tutorials: .venv/dev opencl
-	$(BIN)/jupyter execute --inplace tutorials/*.ipynb
+	REMOTE_TUNE_HOME=$$(mktemp -d) $(BIN)/jupyter execute --inplace tutorials/*.ipynb
 
 opencl: .venv/base
 	@$(HAS_OPENCL) || { echo "No OpenCL driver here: installing PoCL into .venv"; \

@@ -86,8 +86,8 @@ def run_suite(name, threads, seconds, listing):
             ratios.append([other / ours for other in others][::-1])
             of_cpu = f", {ratios[-1][1]:.2f} of our CPU" if device == "opencl" else ""
             print(
-                f"{ratios[-1][0]:5.2f}{of_cpu}  {ours:8.3f} ms against {others[-1]:8.3f}  {workload}  "
-                f"[{results[0].trials} trials; {results[0].winner.describe()}]",
+                f"{ratios[-1][0]:5.2f}{of_cpu}  {ours:8.3f} ms against {others[-1]:8.3f}  "
+                f"{workload}  [{results[0].trials} trials; {results[0].winner.describe()}]",
                 flush=True,
             )
     for column in zip(*ratios, strict=True):

@@ -3,6 +3,7 @@
     make emulation && python -m benchmarks.mali_compiler
 
 For each GPU it compiles the defaults of a list and some random candidates. Nothing is timed.
+The spaces are those for libmali, which are the wider ones; the model is the one for Mesa.
 """
 
 import argparse
@@ -13,14 +14,14 @@ from pathlib import Path
 
 import numpy as np
 
-from remote_tune.protocol.mali import mali_of
+from remote_tune.protocol.mali import identify
 from remote_tune.schedules.candidates import Candidates
 from remote_tune.server.simulator import accumulator_bytes
 from remote_tune.workloads.parsing import read_list
 from tests.support import mesa
 
-# Threads a core when a kernel has the fewest registers, as Mesa reports its kernel limits.
-FULL_LIMIT = {"T860": 256, "G52": 384, "G57": 512, "G610": 1024}
+# The limit that Mesa states for a kernel with the fewest registers.
+FULL_LIMIT = {"T860": 256, "G52": 256, "G57": 256, "G610": 1024}
 
 
 def survey(gpu, workloads, samples, details):
@@ -34,7 +35,7 @@ def survey(gpu, workloads, samples, details):
     with tempfile.TemporaryDirectory() as folder:
         reports = mesa.compile_all(gpu, programs, Path(folder))
     spills = [any(k["spills"] for k in report["kernels"].values()) for report in reports]
-    model, agreement = mali_of(target.device), {}
+    model, agreement = identify(f"Mali-{gpu} (Panfrost)"), {}
     for candidate, program, report in zip(chosen, programs, reports, strict=True):
         for kernel in (k for k in program.kernels if k.name in report["kernels"]):
             facts, held = report["kernels"][kernel.name], accumulator_bytes(kernel.source)

@@ -34,7 +34,7 @@ def onnx_runtime(conv, inputs, threads):
     binding.bind_cpu_input("x", inputs["input"])
     binding.bind_output("y", "cpu", 0, np.float32, output.shape, output.ctypes.data)
     session.run_with_iobinding(binding)
-    return output, lambda: session.run_with_iobinding(binding)
+    return output, lambda keep_alive=(output, inputs): session.run_with_iobinding(binding)
 
 
 def openblas(matmul, inputs, threads):

@@ -18,6 +18,7 @@ from remote_tune.protocol.devices import Kind
 
 C_TYPES = {"float16": "half", "float32": "float", "float64": "double"}
 TASKS_A_THREAD = 16
+MAX_STACK_ITEMS = 64
 
 
 @dataclass(frozen=True)
@@ -189,10 +190,14 @@ class KernelWriter:
         else:
             # TVM reads lane by lane unless it can prove alignment, and then uses vloadN, which
             # Mesa's Mali compiler turns into more instructions than a cast.
-            address = tirx.address_of(tirx.BufferLoad(buffer, [index]))
-            cast = f"*(__global const {C_TYPES[tensor.dtype]}{lanes}*)"
-            call = (cast, address) if aligned else (f"vload{lanes}", 0, address)
-            value = tirx.call_extern(f"{tensor.dtype}x{lanes}", *call)
+            vector, address = self._type(lanes), self._address(tensor, index)
+            if aligned:
+                cast = f"*(__global const {C_TYPES[tensor.dtype]}{lanes}*)"
+                value = tirx.call_extern(vector, cast, address)
+            elif self.dtype == "float16":
+                value = tirx.call_extern(vector, "LOAD_HALVES", lanes, address)
+            else:
+                value = tirx.call_extern(vector, f"vload{lanes}", 0, address)
         return self.let(value if tensor.dtype == self.dtype else value.astype(self._type(lanes)))
 
     def gather(self, tensor: Tensor, index: Expr, lanes: int, valid: int, stride: int = 1) -> Expr:
@@ -208,8 +213,16 @@ class KernelWriter:
         lanes = self.lanes(value)
         if tensor.dtype != self.dtype:
             value = value.astype(tensor.dtype if lanes == 1 else f"{tensor.dtype}x{lanes}")
+        elif lanes > 1 and self.dtype == "float16":
+            address = self._address(tensor, index)
+            call = tirx.call_extern("int32", "STORE_HALVES", lanes, value, address)
+            self._blocks[-1].append(tirx.Evaluate(call))
+            return
         where = index if lanes == 1 else tirx.Ramp(index, 1, lanes)
         self._blocks[-1].append(tirx.BufferStore(self._buffer(tensor), value, [where]))
+
+    def _address(self, tensor: Tensor, index: Expr) -> Expr:
+        return tirx.address_of(tirx.BufferLoad(self._buffer(tensor), [index]))
 
     def _cpu_grid(self, extents: Sequence[int]) -> Iterator[list[Expr]]:
         split = len(extents)
@@ -242,7 +255,9 @@ class KernelWriter:
 
     def _allocate(self, hint: str, size: int, dtype: str) -> Any:
         buffer = tirx.decl_buffer((size,), dtype, self._name(hint), scope="local", layout=None)
-        self._blocks[-1].append(tirx.AllocBuffer(buffer))
+        # Without this mark, TVM takes even one register's worth from the runtime's workspace.
+        marks = {"disable_lower_builtin": tirx.const(True)} if size <= MAX_STACK_ITEMS else {}
+        self._blocks[-1].append(tirx.AllocBuffer(buffer, annotations=marks))
         return buffer
 
     def _type(self, lanes: int) -> str:

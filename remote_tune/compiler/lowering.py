@@ -19,6 +19,12 @@ from remote_tune.protocol.program import Kernel
 PLACEHOLDER = "remote_tune_entry"
 NO_ASSERTS = {"tirx.disable_assert": True}  # with them, the code would need TVM's runtime
 
+# PoCL 3.1 has half arithmetic on Arm, but no vloadN or vstoreN for it. These are the same moves.
+HALF_MOVES = """\
+#define LOAD_HALVES(n, p) as_half##n(vload##n(0, (__global const ushort *)(p)))
+#define STORE_HALVES(n, v, p) vstore##n(as_ushort##n(v), 0, (__global ushort *)(p))
+"""
+
 
 @dataclass(frozen=True)
 class DeviceCall:
@@ -125,5 +131,6 @@ def _any_group_size(source: str, extents: tuple[int, ...]) -> str:
 def _named(source: str, old: str, stem: str) -> Kernel:
     """Kernels are named by content, so that equal ones are compiled once."""
     source = re.sub(r"(?m)^(// Function: .*|__kernel .*;)\n", "", source).strip() + "\n"
+    source = HALF_MOVES * ("_HALVES(" in source) + source
     name = f"{stem}_{hashlib.sha256(source.encode()).hexdigest()[:8]}"
     return Kernel(name, re.sub(rf"\b{old}\b", name, source))

@@ -23,7 +23,6 @@ _FIRMWARE_VALHALL = {
 _CODE_NAMES = {"LODX": "G610"}
 
 SAFE_GROUP = 64  # fits any kernel on any Mali
-OPERAND_BYTES = 64  # registers that a kernel needs for addresses and operands
 
 
 @dataclass(frozen=True)
@@ -42,16 +41,19 @@ class Mali:
 
     def kernel_limit(self, accumulator_bytes: int, device_limit: int) -> int:
         """A model of the largest work-group for a kernel that keeps this much in registers."""
-        live_bytes = accumulator_bytes + OPERAND_BYTES
         if self.family in (Family.MIDGARD, Family.UNKNOWN):
-            # 1,024 registers of 16 bytes a core, given out 4, 8 or 16 to a thread.
-            limit = 256 if live_bytes <= 4 * 16 else 128 if live_bytes <= 8 * 16 else 64
-        elif live_bytes <= 32 * 4:
+            # 1,024 registers of 16 bytes a core, given out 4, 8 or 16 to a thread. Operands and
+            # addresses take about 4. Mesa spills rather than go past 8.
+            fits_eight = accumulator_bytes <= 4 * 16 or self.mesa
+            limit = 256 if not accumulator_bytes else 128 if fits_eight else 64
+        elif accumulator_bytes <= 4 * (12 if self.family is Family.BIFROST else 4):
+            limit = device_limit  # with operands and addresses, that is within 32 registers
+        elif self.mesa and self.model in _FIRMWARE_VALHALL:
             limit = device_limit
-        elif self.family is Family.BIFROST and self.model != "G31":
-            limit = 384  # above 32 registers, a core holds half as many threads
+        elif self.family is Family.BIFROST and self.model != "G31" and not self.mesa:
+            limit = 384  # half of a core's threads, which is also libmali's limit for any kernel
         else:
-            limit = max(256, device_limit // 2)
+            limit = device_limit // 2
         return min(limit, device_limit)
 
 

@@ -152,24 +152,27 @@ def pack(
 
 def unrolled(
     k: "KernelWriter", axes: Sequence[Axis], most: int
-) -> Iterator[tuple[Place, list[Place]]]:
-    """Loop over the axes in blocks of up to `most` steps: each block's start, and its steps."""
+) -> Iterator[tuple[Place, list[Place], int]]:
+    """Loop over the axes in blocks of up to `most` steps.
+
+    Yields a block's start, its steps, and a number that divides every block's start in `a`.
+    """
     outer, steps = list(axes), [Place()]
     while outer and outer[-1].extent * len(steps) <= most:
         axis = outer.pop()
         steps = [step.moved(axis, i) for i in range(axis.extent) for step in steps]
     if not outer:
-        yield Place(), steps
+        yield Place(), steps, 0
         return
     axis, factor = outer.pop(), max(1, most // len(steps))
     blocks, left = divmod(axis.extent, factor)
+    multiple = math.gcd(axis.a * factor, *(other.a for other in outer))
+    inner = [step.moved(axis, i) for i in range(factor) for step in steps]
     for start in _nest(k, outer, Place()):
         for block in k.range(blocks):
-            inner = [step.moved(axis, i) for i in range(factor) for step in steps]
-            yield start.moved(axis, block * factor), inner
+            yield start.moved(axis, block * factor), inner, multiple
         if left:
-            inner = [step.moved(axis, i) for i in range(left) for step in steps]
-            yield start.moved(axis, blocks * factor), inner
+            yield start.moved(axis, blocks * factor), inner[: left * len(steps)], multiple
 
 
 def _nest(k: "KernelWriter", axes: Sequence[Axis], start: Place) -> Iterator[Place]:
@@ -270,8 +273,7 @@ class Tile:
         load_lanes: int = 1,
     ) -> None:
         k = self._k
-        for start, steps in unrolled(k, merged(depth), unroll):
-            even = _steps_evenly(merged(depth), len(steps), load_lanes)
+        for start, steps, multiple in unrolled(k, merged(depth), unroll):
             readers = [
                 Scalars(
                     k,
@@ -279,7 +281,7 @@ class Tile:
                     run.base + start.a,
                     (offset + step.a for offset in run.offsets for step in steps),
                     load_lanes,
-                    run.aligned and even,
+                    run.aligned and multiple % load_lanes == 0,
                 )
                 for run in runs
             ]
@@ -304,13 +306,6 @@ class Tile:
         if panel.padded or self.valid - start >= self.lanes:
             return self._k.load(panel.tensor, index, self.lanes, panel.aligned)
         return self._k.gather(panel.tensor, index, self.lanes, self.valid - start)
-
-
-def _steps_evenly(depth: Sequence[Axis], block: int, lanes: int) -> bool:
-    """Whether every block of steps starts at a multiple of `lanes` in `a`."""
-    *outer, inner = depth
-    whole = inner.a % lanes == 0 or (block % lanes == 0 and inner.extent % lanes == 0)
-    return whole and all(axis.a % lanes == 0 for axis in outer)
 
 
 def vector_lanes(width: int, most: int) -> int:

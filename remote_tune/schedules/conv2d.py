@@ -25,7 +25,7 @@ class DirectConv2d(TiledTemplate):
 
     def contraction(self, conv: Conv2d) -> Contraction:
         kernel, sizes = conv.weight_sizes, conv.output_sizes
-        x, out = strides_of(conv.layout, conv.padded_sizes), strides_of(conv.layout, sizes)
+        x, out = strides_of(conv.layout, staging.padded_sizes(conv)), strides_of(conv.layout, sizes)
         w, width = strides_of(conv.weight_layout, kernel), kernel["o"] // conv.groups
         images = Axis(sizes["n"], a=x["n"], out=out["n"])
         groups = Axis(conv.groups, kernel["i"] * x["c"], width * w["o"], width * out["c"], width)

@@ -35,7 +35,7 @@ def add_knobs(space: Space, c: Contraction, limits: Limits) -> None:
     space.bound(
         f"fits {limits.registers} registers",
         "the sums, one row of the vector operand and a scalar must all stay in registers",
-        lambda sums, vectors, tile_rows: sums + np.minimum(vectors, tile_rows) < limits.registers,
+        lambda sums, vectors, tile_rows: sums + vectors * (tile_rows > 1) < limits.registers,
     )
     fullest = space.columns["sums"].max()
     space.bound(

@@ -133,6 +133,8 @@ class _Tile:
         self.by_row = conv.layout == "nchw"
         self.lanes = self.width if self.by_row else config["tile_columns"]
         self.output = Output.of(conv, tensors)
+        taps = (conv.weight_sizes["w"] - 1) * conv.dilation[1]
+        self._reach = (self.width - 1) * conv.stride[1] + taps  # from its first column to its last
 
     def emit(self, image: Expr, channel: Expr, y: Expr, x: Expr) -> None:
         k, conv = self.k, self.conv
@@ -161,9 +163,8 @@ class _Tile:
 
     def _border_tiles(self) -> list[int]:
         conv, step = self.conv, self.width * self.conv.stride[1]
-        reach = (self.width - 1) * conv.stride[1] + (conv.weight_sizes["w"] - 1) * conv.dilation[1]
         count, width = ceil_div(conv.output_sizes["w"], self.width), conv.input_sizes["w"]
-        return [n for n in range(count) if not 0 <= n * step - conv.pad[1] < width - reach]
+        return [n for n in range(count) if not 0 <= n * step - conv.pad[1] < width - self._reach]
 
     def _positions(self, x: Expr, borders: list[int]) -> Iterator[int | None]:
         """The number of each tile that touches a border, then None for all the others."""
@@ -192,6 +193,7 @@ class _Tile:
         left = (x if known is None else known) * (self.width * across) - conv.pad[1]
         origin = k.let(image * strides["n"] + channel * strides["c"] + left * strides["w"])
         last_y = ceil_div(conv.output_sizes["h"], self.height) - 1
+        safe = range(self._reach + 1) if known is None else range(-left, sizes["w"] - left)
         weights: dict[int, Expr] = {}
 
         def place(column: int, tap: int) -> int | None:
@@ -229,7 +231,7 @@ class _Tile:
                 for tap in range(kernel["w"]):
                     places = [place(column, tap) for column in range(self.width)]
                     if self.by_row:
-                        values = [staging.window(k, self.tensors["input"], base, places)]
+                        values = [staging.window(k, self.tensors["input"], base, places, safe)]
                     else:
                         for at in sorted({at for at in places if at is not None} - set(loaded)):
                             index = base + at * strides["w"]

@@ -59,6 +59,8 @@ class Limits:
         if mali:
             lanes, registers, split = 16 // itemsize, 0, MALI_MAX_SPLIT
             outputs = 128 // itemsize  # half of a thread's registers, on every family
+            if mali.mesa and mali.family is Family.MIDGARD:
+                outputs //= 2  # Mesa gives a kernel 8 of the 16 registers
         elif info.is_gpu:
             lanes, registers, split, outputs = 16 // itemsize, 0, 16, 256 // itemsize
         else:

@@ -48,7 +48,7 @@ def add_knobs(space: Space, c: Contraction, limits: Limits) -> None:
         space.bound(
             f"fits {limits.registers} registers",
             "the sums, one row of the vector operand and a scalar must all stay in registers",
-            lambda sums, vectors: sums + np.minimum(vectors, sums / vectors) < limits.registers,
+            lambda sums, vectors: sums + vectors * (sums > vectors) < limits.registers,
         )
     widest, most = (space.columns[name].max() for name in ("tile_columns", "outputs"))
     space.bound(
@@ -83,7 +83,7 @@ def add_knobs(space: Space, c: Contraction, limits: Limits) -> None:
         "more unrolling spills registers, and costs a Mali's compiler minutes",
         lambda unroll, outputs: (
             unroll * outputs
-            <= (MAX_UNROLLED_PRODUCTS if limits.registers else 10 * limits.max_outputs)
+            <= (MAX_UNROLLED_PRODUCTS if limits.registers else 5 * limits.max_outputs)
         ),
     )
     space.knob("pack", [1] if c.constant or not c.can_read_in_place else [0, 1])
@@ -112,6 +112,8 @@ def _cycles(x: dict[str, Column], c: Contraction, limits: Limits) -> Column:
         step = step * (1 + np.maximum(held - 128, 0) / (160 if limits.mali else 640))
         if limits.mali and limits.mali.family is Family.MIDGARD:
             step = step * np.maximum(1, limits.lanes / x["tile_columns"])
+            if limits.mali.mesa:  # its 8 registers spill at any unrolling
+                step = step * np.sqrt(x["unroll"])
         in_place = 1.05
     tiles = volume(c.batch) * x["items_x"] * x["items_y"]
     cycles = tiles * (volume(c.depth) * step + 12 + 2 * x["sums"])

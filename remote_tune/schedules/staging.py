@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from remote_tune.compiler.builder import ProgramBuilder
     from remote_tune.compiler.kernel import KernelWriter
 
+ROW_MULTIPLE = 4
+
 
 def runs(k: "KernelWriter", count: int, lanes: int) -> Iterator[tuple[Expr, int]]:
     """A loop of whole vectors over `count` elements, then the narrower rest."""
@@ -24,16 +26,21 @@ def runs(k: "KernelWriter", count: int, lanes: int) -> Iterator[tuple[Expr, int]
         yield count // lanes * lanes + start, length
 
 
-def window(k: "KernelWriter", tensor: Tensor, base: Expr, places: Sequence[int | None]) -> Expr:
-    """A vector of the elements at rising offsets from `base`, with zero for None."""
+def window(
+    k: "KernelWriter", tensor: Tensor, base: Expr, places: Sequence[int | None], safe: range
+) -> Expr:
+    """A vector of the elements at rising offsets from `base`, with zero for None.
+
+    Any offset in `safe` may be read, which lets a border be made from whole vectors.
+    """
     wanted = [place for place in places if place is not None]
     if not wanted:
         return k.constant(0, len(places))
-    size = floor_power_of_two(min(wanted[-1] - wanted[0] + 1, len(places)))
+    size = floor_power_of_two(min(len(safe), len(places)))
     starts: list[int] = []
     for place in wanted:
         if not starts or place >= starts[-1] + size:
-            starts.append(min(place, wanted[-1] - size + 1))
+            starts.append(min(place, safe.stop - size))
     vectors = [k.load(tensor, base + start, size) for start in starts]
     lane_of = {
         s + i: n * size + i for n, s in reversed(list(enumerate(starts))) for i in range(size)
@@ -43,11 +50,19 @@ def window(k: "KernelWriter", tensor: Tensor, base: Expr, places: Sequence[int |
     return k.let(k.shuffle([*vectors, *zeros], picks))
 
 
+def padded_sizes(conv: Conv2d) -> dict[str, int]:
+    """Of the buffer that `pad` returns. NCHW rows are lengthened, so that loads stay aligned."""
+    sizes = conv.padded_sizes
+    if any(conv.pad) and conv.layout == "nchw":
+        sizes["w"] += -sizes["w"] % ROW_MULTIPLE
+    return sizes
+
+
 def pad(builder: "ProgramBuilder", conv: Conv2d, limits: Limits, source: Tensor) -> Tensor:
     """The input with its zero border, in the same layout."""
     if not any(conv.pad):
         return source
-    sizes, padded = conv.input_sizes, conv.padded_sizes
+    sizes, padded = conv.input_sizes, padded_sizes(conv)
     before, after = conv.layout.split("hw")
     planes, inner = (math.prod(sizes[axis] for axis in axes) for axes in (before, after))
     top, left, width, length = (
@@ -106,8 +121,9 @@ def subsample(builder: "ProgramBuilder", conv: Conv2d, limits: Limits, source: T
             index = k.let((plane * out["h"] + y) * out["w"] + x * lanes)
             for valid in panel_cases(k, x * lanes, lanes, out["w"]):
                 for start, count in pieces(valid, lanes):
+                    safe = range((valid - 1) * across + 1)
                     places = [(start + lane) * across for lane in range(count)]
-                    k.store(target, index + start, window(k, source, origin, places))
+                    k.store(target, index + start, window(k, source, origin, places, safe))
     return target
 
 

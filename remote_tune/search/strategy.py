@@ -19,8 +19,8 @@ ROUNDS = 24
 BOOSTER = {
     "max_depth": 5,
     "eta": 0.25,
-    "subsample": 0.8,
-    "colsample_bynode": 0.5,
+    "subsample": 0.6,
+    "colsample_bynode": 0.3,
     "min_child_weight": 0.1,
     "lambda": 0.3,
     "max_bin": 64,
@@ -51,12 +51,17 @@ class Search:
         seed: int,
         prior: Floats | None = None,
     ) -> None:
-        self._features = features
+        self._plain_columns = features.shape[1]
         self._knobs = np.nan_to_num(features[:, :knob_count], nan=-1.0)
+        # Hardware likes powers of two, which no threshold on a knob itself can single out.
+        whole = np.maximum(self._knobs.astype(np.int64), 1)
+        odd = whole // (whole & -whole)
+        extra = odd[:, np.ptp(odd, axis=0) > 1]
+        self._features = np.concatenate([features, extra], axis=1, dtype=np.float32)
         self._rng = np.random.default_rng(seed)
         flat = prior is None or np.ptp(prior) == 0
         self._prior = None if prior is None or flat else prior / prior.max()
-        self.experience: Experience | None = None
+        self._guess = self._prior
         self._open = np.ones(len(features), bool)
         self._costs: dict[int, float] = {}
         self._suggested: deque[int] = deque()
@@ -71,6 +76,13 @@ class Search:
     def suggest(self, rows: Iterable[int]) -> None:
         """Try these before anything else."""
         self._suggested.extend(rows)
+
+    def learn_from(self, past: Experience) -> None:
+        """Let a model of other spaces' results sharpen the prior."""
+        model = self._fit(past.features, past.speeds)
+        speeds = np.maximum(model.inplace_predict(self._features[:, : self._plain_columns]), 0.01)
+        prior = speeds if self._guess is None else np.sqrt(speeds * self._guess)
+        self._prior = prior / prior.max()
 
     def forbid(self, rows: NDArray[np.bool_]) -> None:
         self._open &= ~rows
@@ -103,8 +115,7 @@ class Search:
         return None
 
     def _can_fit(self) -> bool:
-        needed = 1 if self.experience else FIRST_FIT
-        return len(self._costs) >= needed and min(self._costs.values()) < np.inf
+        return len(self._costs) >= FIRST_FIT and min(self._costs.values()) < np.inf
 
     def _refit_interval(self) -> int:
         return max(REFIT_EVERY, len(self._costs) // 32)
@@ -136,21 +147,17 @@ class Search:
     def _distance(self, rows: Rows | slice, other: int) -> NDArray[np.intp]:
         return np.count_nonzero(self._knobs[rows] != self._knobs[other], axis=1)
 
-    def _rank(self) -> list[int]:
+    def _fit(self, features: Floats, targets: Floats) -> Any:
         import xgboost  # a second of start-up that the first trials need not wait for
 
+        data = xgboost.DMatrix(features, targets, nthread=1)
+        return xgboost.train({**BOOSTER, "seed": self._rng.integers(2**31)}, data, ROUNDS)
+
+    def _rank(self) -> list[int]:
         self._fitted_at = len(self._costs)
         tried, costs = np.array(list(self._costs)), np.array(list(self._costs.values()))
-        features, speeds = self._features[tried], costs.min() / costs
-        weights = np.ones(len(tried))
-        if past := self.experience:
-            features = np.concatenate([features, past.features])
-            speeds = np.concatenate([speeds, past.speeds])
-            share = min(0.5, 32 / len(past.speeds))
-            weights = np.concatenate([weights, np.full(len(past.speeds), share)])
-        data = xgboost.DMatrix(features, speeds**2, weight=weights, nthread=1)
-        model = xgboost.train({**BOOSTER, "seed": self._rng.integers(2**31)}, data, ROUNDS)
-
+        # Squared, so that the model spends itself on telling the fast rows apart.
+        model = self._fit(self._features[tried], (costs.min() / costs) ** 2)
         distances = [self._distance(slice(None), row) for row in tried[np.argsort(costs)[:3]]]
         near = np.flatnonzero(self._open & (np.min(distances, axis=0) <= 2))
         rows = np.union1d(self._sample(SCORED_ROWS), self._rng.permutation(near)[:SCORED_ROWS])

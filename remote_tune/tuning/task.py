@@ -84,9 +84,9 @@ class Task:
 
     def ask(self) -> int:
         if self._asked in BORROW_AT:
-            rows, self._search.experience = history.borrow(
-                self._records, self.candidates, self._study
-            )
+            rows, experience = history.borrow(self._records, self.candidates, self._study)
+            if experience:
+                self._search.learn_from(experience)
             self._search.suggest(rows)
         row = self._search.ask()
         assert row is not None

@@ -15,7 +15,8 @@ COSTS = 1 + ((GRID - [7, 2, 5, 3]) ** 2).sum(axis=1) / 4
 
 def best_after(trials, seed, experience=None):
     search, best = Search(GRID, 4, seed), np.inf
-    search.experience = experience
+    if experience:
+        search.learn_from(experience)
     for _ in range(trials):
         row = search.ask()
         search.tell(row, None if GRID[row, 0] == 9 else COSTS[row])

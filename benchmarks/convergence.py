@@ -1,0 +1,101 @@
+"""How soon a good kernel arrives: beside MetaSchedule, and warm beside cold.
+
+    python -m benchmarks.convergence metaschedule [--trials 128] [--seeds 3] [--workloads 4]
+    python -m benchmarks.convergence transfer
+
+Everything runs on one CPU thread of this machine, and one thing at a time.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+import remote_tune
+from benchmarks.scratch import empty_records
+from remote_tune.tuning.records import Records
+from tests.support.farm import command
+
+PEER = Path(__file__).with_name("metaschedule_peer.py")
+BOTH_WAYS = [
+    ("matmul", "512,512,512", "matmul a=512x512 b=512x512"),
+    ("conv2d", "1,64,56,56,64,3,1,1", "conv2d input=1x64x56x56 weight=64x64x3x3 pad=1"),
+    ("matmul", "128,384,256", "matmul a=128x256 b=256x384"),
+    ("conv2d", "1,128,28,28,256,1,2,0", "conv2d input=1x128x28x28 weight=256x128x1x1 stride=2"),
+]
+SIMILAR = {
+    "matmul a=384x384 b=384x384": ["matmul a=256x256 b=256x256", "matmul a=512x512 b=512x512"],
+    "conv2d input=1x96x28x28 weight=192x96x3x3 stride=2 pad=1": [
+        "conv2d input=1x64x56x56 weight=128x64x3x3 stride=2 pad=1",
+        "conv2d input=1x128x28x28 weight=256x128x3x3 stride=2 pad=1",
+    ],
+}
+COLD_TRIALS = 48
+
+
+def metaschedule(args):
+    """Ours gets a tenth of the peer's wall time, start-up included, from empty records."""
+    for op, shape, text in BOTH_WAYS[: args.workloads]:
+        for seed in range(args.seeds):
+            flags = ["--op", op, "--shape", shape, "--trials", args.trials, "--seed", seed]
+            words = [sys.executable, PEER, "--fast-build", *map(str, flags)]
+            peer = json.loads(subprocess.run(words, stdout=subprocess.PIPE, check=True).stdout)
+            assert peer["verified"]
+            with empty_records():
+                where = ("--device", "cpu", "--threads", 1, "--seed", seed, "--json")
+                ours = json.loads(
+                    command("tune", text, "--time", peer["wall_s"] / 10, *where).stdout
+                )
+            goal_ms = min(peer["best_ms"], peer["retimed_ms"]) / 0.97
+            reached_s = next((s for s, ms in ours["curve"] if ms <= goal_ms), None)
+            line = {
+                "workload": text,
+                "peer_s": peer["wall_s"],
+                "peer_ms": min(peer["best_ms"], peer["retimed_ms"]),
+                "reached_s": reached_s if ours["best_ms"] <= goal_ms else None,
+                "ours_ms": ours["best_ms"],
+                "first_measurement_s": ours["curve"][0][0],
+            }
+            print(json.dumps(line), flush=True)
+
+
+def transfer(args):
+    """The winners of a cold search, and of a warm one with a third of the trials, in turns."""
+    from benchmarks.kernels import in_turns, timer
+
+    ratios = []
+    with empty_records(), remote_tune.Session(device="cpu", threads=1) as session:
+        for text, others in SIMILAR.items():
+            with empty_records():
+                session.tune_all(others, trials=COLD_TRIALS * len(others))
+                with Records() as records:
+                    history = [(study, list(records.trials(study))) for study in records.studies()]
+            for seed in range(args.seeds):
+                with empty_records():
+                    cold = session.tune(text, trials=COLD_TRIALS, seed=seed)
+                with empty_records():
+                    with Records() as records:
+                        for old, trials in history:
+                            study = records.study(old.workload, old.device, old.threads)
+                            for trial in trials:
+                                records.add(study, trial)
+                    warm = session.tune(text, trials=COLD_TRIALS // 3, seed=seed)
+                cold_ms, warm_ms = in_turns(
+                    timer(session, cold.winner), timer(session, warm.winner)
+                )
+                ratios.append(cold_ms / warm_ms)
+                print(f"{text}: cold {cold_ms:.3f} ms, warm {warm_ms:.3f} ms", flush=True)
+    print(f"warm speed over cold: geometric mean {statistics.geometric_mean(ratios):.3f}")
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (metaschedule, transfer)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--trials", type=int, default=128)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--workloads", type=int, default=len(BOTH_WAYS))
+    arguments = parser.parse_args()
+    parts[arguments.part](arguments)

@@ -1,0 +1,32 @@
+import nbclient
+import nbformat
+import pytest
+
+from tests.support.farm import ROOT
+
+FIRST = ROOT / "tutorials/01_opencl_on_an_arm_board.ipynb"
+
+
+def printed(notebook):
+    return "".join(
+        out.get("text", "") for cell in notebook.cells for out in cell.get("outputs", [])
+    )
+
+
+@pytest.mark.parametrize("on_a_farm", [False, True])
+def test_it_runs_with_no_board_and_with_one_cell_changed(request, home, on_a_farm):
+    notebook = nbformat.read(FIRST, 4)
+    saved = printed(notebook)
+    if on_a_farm:
+        farm = request.getfixturevalue("farm")
+        farm.start_board("--simulate", "rk3399", key="my-board")
+        request.getfixturevalue("monkeypatch").setenv("REMOTE_TUNE_TRACKER", farm.address)
+        cell = next(cell for cell in notebook.cells if cell.cell_type == "code")
+        cell.source = "import remote_tune\n" + cell.source.splitlines()[-1].removeprefix("# ")
+    nbclient.NotebookClient(notebook, timeout=300).execute()
+    for text in (saved, printed(notebook)):
+        assert "CL_OUT_OF_RESOURCES (-5)" in text
+        assert "its limit is 64" in text
+        assert "ok: groups of (8, 8)" in text
+        assert ": 32 ok" in text
+        assert "agrees with NumPy" in text
