@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from remote_tune.protocol.errors import Error
 from remote_tune.protocol.program import Program
+from remote_tune.schedules.bounds import GROUP_KNOBS
 from remote_tune.schedules.limits import Limits, Target
 from remote_tune.schedules.registry import TEMPLATES
 from remote_tune.schedules.template import Template
@@ -105,6 +106,18 @@ class Candidates:
                 row = space.find(config)
                 return None if row is None else int(start) + row
         return None
+
+    def regrouped(self, row: int, count: int) -> list[int]:
+        """The same kernel in other work-group sizes, which cost the driver no new compile."""
+        same = ~np.isnan(group := self.column("group"))
+        for name in (name for name in self.knob_names if name not in GROUP_KNOBS):
+            column = np.nan_to_num(self.column(name))
+            same &= column == column[row]
+        rows = np.flatnonzero(same)
+        rows = rows[np.argsort(-self.prior[rows], kind="stable")]
+        # The likeliest shape for each order of size, so that the trials differ.
+        _, firsts = np.unique(np.log2(group[rows]).round(), return_index=True)
+        return [int(other) for other in rows[np.sort(firsts)] if other != row][:count]
 
     def nearest(self, template_name: str, config: Config) -> int | None:
         """The row most like a configuration from another shape or another device."""

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from remote_tune.compiler.kernel import KernelWriter
 
 L1_BYTES, L2_BYTES = 32 << 10, 512 << 10  # typical of these boards; only the prior uses them
+LINE_BYTES = 64
 MAX_PRIVATE_BYTES = 4 << 20
 MAX_UNROLLED_VECTORS = 224
 
@@ -112,6 +113,8 @@ def _cycles(x: dict[str, Column], c: Contraction, limits: Limits) -> Column:
 
     a_bytes, b_bytes = size * rows * c.depth[0].extent, size * columns * depth
     sliver = size * x["tile_rows"] * depth / x["depth_blocks"]
+    if c.depth[-1].a * size >= LINE_BYTES:  # each step then brings in a line or two of its own
+        cycles *= 1 + 0.25 * (1.5 * LINE_BYTES * depth / x["depth_blocks"] > L1_BYTES / 2)
     cycles *= 1 + 0.05 * (sliver > L1_BYTES / 2) + 0.02 * (x["b_block_bytes"] > L1_BYTES / 2)
     cycles *= 1 + 0.12 * (x["b_block_bytes"] + x["partial_bytes"] > L2_BYTES * 0.6) * (rows > 8)
     far = np.where(a_bytes / x["row_blocks"] > L2_BYTES / 2, 48, 128)

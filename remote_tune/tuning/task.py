@@ -22,6 +22,8 @@ from remote_tune.tuning.results import TuneResult
 
 FINALISTS = 4
 LOSER_FACTOR = 3.0
+CLEAR_GAIN = 0.95
+REGROUPINGS = 3  # other work-group sizes to try for a kernel that is clearly the best so far
 BORROW_AT = (1, 12)  # trials; in a list, the neighbours have learnt more by the second
 
 
@@ -121,6 +123,9 @@ class Task:
         self._records.add(self._study, record)
         self.in_flight -= 1
         self.new_trials += 1
+        best_ms = self.best_ms or math.inf
+        if (measurement.latency_ms or math.inf) < CLEAR_GAIN * best_ms:
+            self._search.suggest(self.candidates.regrouped(row, REGROUPINGS))
         self._learn(row, record)
 
     def finalists(self) -> list[int]:
