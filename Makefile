@@ -6,7 +6,7 @@ SYSROOTS := $(addsuffix /ready,$(addprefix .emulation/,arm64 armhf mali))
 HAS_OPENCL := $(BIN)/python -c "import pyopencl as cl; \
 	assert any(p.get_devices() for p in cl.get_platforms())" 2>/dev/null
 
-.PHONY: demo test lint test-emulated test-board emulation bench opencl proto tutorials
+.PHONY: demo test lint test-emulated test-board emulation bench golden opencl proto tutorials
 
 demo: opencl
 	$(BIN)/remote-tune tune $(DEMO) --simulate rk3399 --device opencl --trials 32
@@ -33,6 +33,9 @@ emulation: $(SYSROOTS)
 
 bench: .venv/bench opencl
 	$(BIN)/python -m benchmarks.kernels
+
+golden: .venv/dev
+	RENEW_GOLDEN=1 $(BIN)/pytest tests/export -k known_good
 
 tutorials: .venv/dev opencl
 	REMOTE_TUNE_HOME=$$(mktemp -d) $(BIN)/jupyter execute --inplace tutorials/*.ipynb

@@ -54,7 +54,10 @@ def peer_timer(peer, workload, threads):
     inputs = workload.sample_inputs()
     output, run = peer(workload, inputs, threads)
     np.testing.assert_allclose(output, workload.reference(inputs)["output"].values, 1e-3, 1e-3)
+    return stopwatch(run)
 
+
+def stopwatch(run):
     def sample():
         stamps = [time.perf_counter()]
         while len(stamps) < 3 or (len(stamps) < SAMPLES + 2 and stamps[-1] - stamps[0] < 0.5):

@@ -31,7 +31,7 @@ def trial_ms(farm, count):
     runner, times = ms.runner.RPCRunner(ms.runner.RPCConfig(HOST, port, "stock"), once), []
     with tempfile.TemporaryDirectory() as folder:
         tvm.tirx.build(function, "llvm").export_library(path := f"{folder}/kernel.tar")
-        request = ms.runner.RunnerInput(path, "llvm", ms.arg_info.ArgInfo.from_prim_func(function))
+        request = ms.runner.RunnerInput(path, "cpu", ms.arg_info.ArgInfo.from_prim_func(function))
         for _ in range(count):
             started = time.perf_counter()
             result = runner.run([request])[0].result()

@@ -13,6 +13,10 @@ from typing import TYPE_CHECKING, Any
 from remote_tune.protocol.version import RELEASE as __version__
 
 if TYPE_CHECKING:
+    from remote_tune.export.library import Exported, export_library
+    from remote_tune.models.graph import Model
+    from remote_tune.models.loading import load_model
+    from remote_tune.models.running import ModelResult, run_model, tune_model
     from remote_tune.protocol.devices import Board, Device
     from remote_tune.protocol.errors import Error, UsageError
     from remote_tune.protocol.program import Buffer, Kernel, Launch, Program, Role
@@ -31,10 +35,13 @@ __all__ = [
     "Error",
     "Execution",
     "Explanation",
+    "Exported",
     "Interrupted",
     "Kernel",
     "Launch",
     "LocalPair",
+    "Model",
+    "ModelResult",
     "Outcome",
     "Program",
     "Progress",
@@ -45,12 +52,17 @@ __all__ = [
     "UsageError",
     "__version__",
     "explain",
+    "export_library",
     "list_boards",
+    "load_model",
+    "run_model",
+    "tune_model",
 ]
 
 _MODULES = (
     *("protocol.errors", "protocol.devices", "protocol.program", "protocol.trial"),
     *("tuning.session", "tuning.job", "tuning.explanation"),
+    *("models.graph", "models.loading", "models.running", "export.library"),
 )
 
 

@@ -10,6 +10,7 @@ from remote_tune.cli import (
     boards,
     doctor,
     explain,
+    export,
     pack_server,
     profiles,
     run,
@@ -31,7 +32,8 @@ def cli() -> None:
     """
 
 
-for module in (tune, run, explain, tracker, token, server, pack_server, boards, profiles, doctor):
+COMMANDS = tune, run, export, explain, tracker, token, server, pack_server, boards, profiles, doctor
+for module in COMMANDS:
     cli.add_command(module.command)
 
 

@@ -24,7 +24,7 @@ from remote_tune.protocol.errors import UsageError
 @options.seed
 @options.as_json
 def command(
-    words: tuple[str, ...],
+    subject: options.Subject,
     profile: str,
     sample: int | None,
     output: Path | None,
@@ -38,11 +38,10 @@ def command(
     """
     from remote_tune.export.manifest import write_program
     from remote_tune.tuning.explanation import explain, profile_target
-    from remote_tune.workloads.parsing import read_workloads
 
     if (sample is None) != (output is None):
         raise UsageError("--sample N and -o DIR go together")
-    workloads, refusals, written = read_workloads(words), options.Refusals(), 0
+    workloads, refusals, written = list(dict.fromkeys(subject.workloads)), options.Refusals(), 0
     profile_target(profile, **terms)
     for _, explanation in refusals.passing(workloads, lambda item: explain(item, profile, **terms)):
         options.show(explanation, as_json)
@@ -50,6 +49,9 @@ def command(
             assert output
             write_program(candidate.build(), output / f"{written:04}")
             written += 1
+    for layer in subject.model.layers if subject.model and not as_json else ():
+        if not hasattr(layer, "workload"):
+            click.echo(f"generic schedule, not searched: {layer}")
     if output:
         options.notice(f"wrote {written} candidates under {output}")
     return refusals.status

@@ -1,16 +1,19 @@
 """The arguments and options that several commands share."""
 
+import functools
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from remote_tune.protocol.errors import Error
+from remote_tune.protocol.errors import Error, UsageError
 
 if TYPE_CHECKING:
+    from remote_tune.models.graph import Model
     from remote_tune.workloads.base import Workload
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -36,7 +39,47 @@ def duration(text: str) -> float:
     return sum(float(number) * SECONDS[unit] for number, unit in re.findall(part, compact))
 
 
-workload = click.argument("words", metavar="WORKLOAD", nargs=-1, required=True)
+@dataclass(frozen=True)
+class Subject:
+    """What WORKLOAD names. A model's workloads are its tuned layers."""
+
+    workloads: Sequence["Workload"]
+    model: "Model | None" = None
+
+
+def read_subject(words: Sequence[str], shapes: Sequence[str], dtype: str | None) -> Subject:
+    from remote_tune.workloads.parsing import read_named_shapes, read_workloads
+
+    path = Path(" ".join(words).strip())
+    if path.suffix.lower() in (".onnx", ".tflite"):
+        from remote_tune.models.loading import load_model
+
+        model = load_model(path, read_named_shapes(shapes), dtype)
+        return Subject(model.workloads, model)
+    if shapes or dtype:
+        raise UsageError("--shape and --dtype are for models; an operator takes dtype=float16")
+    return Subject(read_workloads(words))
+
+
+def workload(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives a command the parameter `subject`."""
+
+    @click.argument("words", metavar="WORKLOAD", nargs=-1, required=True)
+    @click.option(
+        "--shape", multiple=True, metavar="NAME=1x3x224x224", help="Fix a model's open dimensions."
+    )
+    @click.option(
+        "--dtype",
+        type=click.Choice(["float32", "float16"], case_sensitive=False),
+        help="Convert a model's layers.",
+    )
+    @functools.wraps(command)
+    def reading(words: Sequence[str], shape: Sequence[str], dtype: str | None, **rest: Any) -> Any:
+        return command(read_subject(words, shape, dtype), **rest)
+
+    return reading
+
+
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 max_split = click.option(
     "--max-split", type=int, metavar="N", help="The largest per-thread factor; 16 on a Mali."

@@ -1,4 +1,4 @@
-from pathlib import Path
+from collections.abc import Iterable
 from typing import Any
 
 import click
@@ -14,38 +14,46 @@ from remote_tune.protocol.errors import UsageError
     "--input", "inputs", multiple=True, metavar="NAME=FILE.npy", help="Default: random values."
 )
 @click.option(
-    "--output",
-    type=click.Path(dir_okay=False, path_type=Path),
-    metavar="FILE.npy",
-    help="Save the result.",
+    "--output", "outputs", multiple=True, metavar="[NAME=]FILE.npy", help="Save a result."
 )
 @options.as_json
 def command(
-    words: tuple[str, ...],
+    subject: options.Subject,
     inputs: tuple[str, ...],
-    output: Path | None,
+    outputs: tuple[str, ...],
     as_json: bool,
     **where: Any,
 ) -> int:
-    """Run the best recorded schedule, or the default, and verify its values.
+    """Run the best recorded schedules, or the defaults, and verify the values.
 
     Example: remote-tune run matmul a=64x64 b=64x64 --input a=a.npy --output c.npy
     """
     from remote_tune.tuning.case import checked_arrays
     from remote_tune.tuning.session import Session
-    from remote_tune.workloads.arrays import read_named_arrays, write_array
-    from remote_tune.workloads.parsing import read_workloads
+    from remote_tune.workloads.arrays import named_paths, read_array, write_array
 
-    workloads, refusals = read_workloads(words), options.Refusals()
-    if len(workloads) > 1 and (inputs or output):
+    model, refusals = subject.model, options.Refusals()
+    if not model and len(subject.workloads) > 1 and (inputs or outputs):
         raise UsageError("--input and --output are for one workload, not a list")
-    if output and not output.parent.is_dir():
-        raise UsageError(f"cannot write {output}: create the folder {output.parent} first")
-    given = [tensor for tensor in workloads[0].tensors if tensor.is_given]
-    arrays = checked_arrays(read_named_arrays(inputs, (tensor.name for tensor in given)), given)
+    tensors = (model or subject.workloads[0]).tensors
+    given = [tensor for tensor in tensors if tensor.is_given]
+    sources = named_paths("--input", inputs, [tensor.name for tensor in given])
+    arrays = checked_arrays({name: read_array(path) for name, path in sources.items()}, given)
+    targets = named_paths("--output", outputs, [t.name for t in tensors if t.is_result])
+    for path in targets.values():
+        if not path.parent.is_dir() or path.is_dir():
+            raise UsageError(f"cannot write {path}: name a file, and create the folder first")
     with Session(**where) as session:
-        for _, result in refusals.passing(workloads, lambda item: session.run(item, arrays)):
-            if output:
-                write_array(output, result.outputs["output"])
+        results: Iterable[Any]
+        if model:
+            from remote_tune.models.running import run_model
+
+            results = [run_model(session, model, arrays)]
+        else:
+            passing = refusals.passing(subject.workloads, lambda item: session.run(item, arrays))
+            results = (result for _, result in passing)
+        for result in results:
+            for name, path in targets.items():
+                write_array(path, result.outputs[name])
             options.show(result, as_json)
     return refusals.status

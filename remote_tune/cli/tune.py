@@ -1,3 +1,4 @@
+import functools
 import time
 from typing import Any
 
@@ -38,7 +39,7 @@ STARTED = time.monotonic()
 @click.option("--timings", is_flag=True, help="Show where the wall time went.")
 @options.as_json
 def command(
-    words: tuple[str, ...],
+    subject: options.Subject,
     trials: int | None,
     time_s: float | None,
     seed: int,
@@ -50,7 +51,8 @@ def command(
 ) -> int:
     """Search for the fastest correct schedule, and record every trial.
 
-    WORKLOAD is conv2d or matmul with its options, or a .txt list of them.
+    WORKLOAD is conv2d or matmul with its options, a .txt list of them, or an .onnx or .tflite
+    model.
 
     Example: remote-tune tune conv2d input=1x64x56x56 weight=64x64x3x3 pad=1 --key rk3399
     """
@@ -58,34 +60,32 @@ def command(
     from remote_tune.tuning.job import Interrupted
     from remote_tune.tuning.results import target_text
     from remote_tune.tuning.session import Session
-    from remote_tune.workloads.parsing import read_workloads
 
-    workloads, refusals, display = read_workloads(words), options.Refusals(), Display()
+    refusals, display = options.Refusals(), Display()
     with Session(**where, notify=display.notice) as session:
-        runnable = [workload for workload, _ in refusals.passing(workloads, session.check)]
-        if not runnable:
+        if model := subject.model:
+            from remote_tune.models.running import run_model, tune_model
+
+            tune = functools.partial(tune_model, session, model)
+        elif runnable := [item for item, _ in refusals.passing(subject.workloads, session.check)]:
+            tune = functools.partial(session.tune_all, runnable)
+        else:
             return 1
         display.suffix = " (simulated)" if session.device.simulated else ""
         display.heading = f"tuning on {target_text(session.target)}"
+        budget = {"trials": trials, "time_s": time_s, "timeout_s": timeout_s, "started": STARTED}
         try:
             with display:
-                results = session.tune_all(
-                    runnable,
-                    trials=trials,
-                    time_s=time_s,
-                    seed=seed,
-                    max_split=max_split,
-                    timeout_s=timeout_s,
-                    progress=display.update,
-                    started=STARTED,
-                )
+                results = tune(seed=seed, max_split=max_split, progress=display.update, **budget)
             status = refusals.status or int(any(result.best_ms is None for result in results))
         except Interrupted as interrupted:
             options.notice("Interrupted. The same command continues from here. The best so far:")
             results, status = interrupted.results, 130
-    for result in results:
-        options.show(result, as_json)
-    if timings:
+        for result in results:
+            options.show(result, as_json)
+        if model and not status:
+            options.show(run_model(session, model), as_json)
+    if timings and results:
         spent = ", ".join(f"{name} {seconds:.1f} s" for name, seconds in results[0].time_s.items())
         options.notice(
             f"{results[0].wall_s:.1f} s in all: {spent} (building and measuring overlap)"

@@ -53,12 +53,17 @@ def _lower(function: Any, name: str, target: Any, scheduled: bool) -> tuple[Any,
     return split_host_device_mods(module)
 
 
+def cpu_module(function: Any, name: str, target: Any, scheduled: bool) -> Any:
+    with tvm.transform.PassContext(config=NO_ASSERTS):
+        host, _ = _lower(function, name, target, scheduled)
+        return codegen_build(pipeline.finalize_host_passes()(host), target)
+
+
 def cpu_object(function: Any, name: str, target: Any, scheduled: bool) -> bytes:
     """An object file that exports `__tvm_ffi_<name>`."""
-    with tvm.transform.PassContext(config=NO_ASSERTS), tempfile.TemporaryDirectory() as folder:
-        host, _ = _lower(function, name, target, scheduled)
+    with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "kernel.o"
-        codegen_build(pipeline.finalize_host_passes()(host), target).write_to_file(str(path))
+        cpu_module(function, name, target, scheduled).write_to_file(str(path))
         return path.read_bytes()
 
 

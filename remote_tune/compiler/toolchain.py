@@ -27,7 +27,7 @@ C_FLAGS = ("-std=c11", "-O2", "-g0", "-fPIC", "-fno-stack-protector", "-Wall", "
 
 def zig(*arguments: str, folder: Path) -> None:
     cache = str(cache_folder() / "zig")
-    variables = {**os.environ, "ZIG_GLOBAL_CACHE_DIR": cache, "ZIG_LOCAL_CACHE_DIR": cache}
+    variables = {**os.environ, "ZIG_GLOBAL_CACHE_DIR": cache, "ZIG_LOCAL_CACHE_DIR": ".zig"}
     done = subprocess.run([ZIG, *arguments], cwd=folder, env=variables, capture_output=True)
     if done.returncode:
         raise Error(f"zig {arguments[0]} failed: {done.stderr.decode(errors='replace').strip()}")

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 
 Size = tuple[int, ...]
 
+SLOWEST_OPERATIONS_PER_S = 0.3e9  # half of an unscheduled convolution's published rate on a T860
+
 
 def fits(local: Sequence[int], limit: int, item_limits: Sequence[int]) -> bool:
     return math.prod(local) <= limit and all(map(int.__le__, local, item_limits))

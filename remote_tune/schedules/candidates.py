@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,9 @@ from remote_tune.schedules.registry import TEMPLATES
 from remote_tune.schedules.template import Template
 from remote_tune.search.space import Config, Space
 from remote_tune.workloads.base import Workload
+
+if TYPE_CHECKING:
+    from remote_tune.compiler.builder import ProgramBuilder
 
 
 def limits_for(workload: Workload, target: Target) -> Limits:
@@ -35,13 +39,16 @@ class Candidate:
         return f"{self.template.name}: {self.template.describe(self.workload, limits, self.config)}"
 
     def build(self) -> Program:
+        return self.emit().program()
+
+    def emit(self) -> "ProgramBuilder":
         from remote_tune.compiler.builder import ProgramBuilder  # TVM takes a second to import
 
         builder = ProgramBuilder(self.target.device, self.target.threads)
         tensors = {t.name: builder.declare(t, t.name) for t in self.workload.tensors}
         limits = limits_for(self.workload, self.target)
         self.template.emit(builder, self.workload, limits, self.config, tensors)
-        return builder.program()
+        return builder
 
 
 class Candidates:

@@ -11,14 +11,13 @@ import pyopencl as cl
 
 from remote_tune.protocol import geometry
 from remote_tune.protocol.devices import OpenCLInfo
-from remote_tune.protocol.geometry import Size
+from remote_tune.protocol.geometry import SLOWEST_OPERATIONS_PER_S, Size
 from remote_tune.protocol.program import Buffer, Kernel, Launch, Program, Role
 from remote_tune.protocol.trial import LaunchReport, Outcome, Trial
 from remote_tune.server.backend import BUILDING, RUNNING, Announce, ProgramFailure
 from remote_tune.server.driver import DeviceMemory, Driver, checked, failure
 
 MAX_QUEUED = 8  # an RK3588 hangs or runs out of memory with many more (apache/tvm#16276)
-SLOWEST_OPERATIONS_PER_S = 0.3e9  # half of an unscheduled convolution's published rate on a T860
 SLICE_SHARE = 0.25  # of the watchdog's limit; the rest is margin for a clock that drops
 SLICE_GROWTH = 8
 

@@ -6,6 +6,7 @@ import re
 
 import numpy as np
 
+from remote_tune.protocol.devices import Device
 from remote_tune.protocol.errors import Error
 from remote_tune.protocol.mali import mali_of
 from remote_tune.schedules.candidates import Candidate, Candidates
@@ -23,12 +24,23 @@ MAX_LESSONS = 96  # from each neighbour
 def best_candidate(records: Records, candidates: Candidates) -> tuple[Candidate, bool]:
     """The best on record, else the default; and whether it came from a record."""
     workload, target = candidates.workload, candidates.target
-    if study := records.find(str(workload), target.device, target.threads):
-        templates = {(t.name, t.revision): t for t, _ in candidates.spaces}
-        for record in records.ranked(study):
-            if template := templates.get((record.template, record.revision)):
-                return Candidate(workload, target, template, record.config), True
+    templates = {(t.name, t.revision): t for t, _ in candidates.spaces}
+    for study in reversed(records.studies(str(workload))):
+        if study.threads == target.threads and _stands_for(study.device, target):
+            for record in records.ranked(study):
+                if template := templates.get((record.template, record.revision)):
+                    return Candidate(workload, target, template, record.config), True
     return candidates[candidates.default], False
+
+
+def _stands_for(recorded: Device, target: Target) -> bool:
+    """A profile cannot know a board's driver version, so any real device of its model will do."""
+    device = target.device
+    if target.present or recorded.simulated:
+        return recorded.identity == device.identity
+    if recorded.cpu and device.cpu:
+        return (recorded.name, recorded.cpu.arch) == (device.name, device.cpu.arch)
+    return mali_of(device) is not None and mali_of(recorded) == mali_of(device)
 
 
 def _traits(workload: Workload) -> tuple[list[float], set[str]]:

@@ -1,6 +1,5 @@
 """A job's line to the tracker. It reconnects by itself, and sends again what was unanswered."""
 
-import getpass
 import mmap
 import os
 import tempfile
@@ -10,6 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
+import psutil
 
 from remote_tune.protocol.address import Address
 from remote_tune.protocol.blobs import digest_of
@@ -30,7 +30,7 @@ class Link:
         self, address: Address, token: Token, key: str, device: str, priority: int, notify: Notify
     ) -> None:
         self._address, self._token, self._notify = address, token, notify
-        name = f"{getpass.getuser()}:{os.getpid()}"
+        name = f"{psutil.Process().username()}:{os.getpid()}"
         self._hello = JobHello(uuid.uuid4().hex, name, key, device, priority)
         self.pool = Pool(boards=1, jobs=1)
         self._lock = threading.Lock()

@@ -89,7 +89,9 @@ class Records:
         )
 
     def studies(self, workload: str | None = None) -> list[Study]:
-        return self._studies("WHERE ?1 IS NULL OR workload = ?1 ORDER BY id", (workload,))
+        if workload is None:
+            return self._studies("ORDER BY id", ())
+        return self._studies("WHERE workload = ? ORDER BY id", (workload,))
 
     def add(self, study: Study, record: Record) -> None:
         """If another job has stored the same configuration, its record stands."""

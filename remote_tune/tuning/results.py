@@ -10,7 +10,7 @@ from remote_tune.schedules.limits import Target
 from remote_tune.workloads.base import Array, Workload
 
 
-def _figure(value: float | None) -> float | None:
+def figure(value: float | None) -> float | None:
     return None if value is None else float(f"{value:.5g}")
 
 
@@ -75,15 +75,15 @@ class TuneResult:
             "trials": self.trials,
             "new_trials": self.new_trials,
             "outcomes": {outcome.value: count for outcome, count in self.outcomes.items()},
-            "default_ms": _figure(self.default_ms),
-            "best_ms": _figure(self.best_ms),
-            "gflops": _figure(self.gflops),
+            "default_ms": figure(self.default_ms),
+            "best_ms": figure(self.best_ms),
+            "gflops": figure(self.gflops),
             "confirmed": self.confirmed,
             "template": winner and winner.template.name,
             "config": winner and winner.config,
             "schedule": winner and winner.describe(),
             "wall_s": round(self.wall_s, 2),
-            "curve": [[round(seconds, 2), _figure(ms)] for seconds, ms in self.curve],
+            "curve": [[round(seconds, 2), figure(ms)] for seconds, ms in self.curve],
             "time_s": {name: round(seconds, 2) for name, seconds in self.time_s.items()},
         }
 
@@ -142,8 +142,8 @@ class RunResult:
             "workload": str(self.workload),
             **device_fields(self.target.device),
             "threads": self.target.threads,
-            "latency_ms": _figure(self.latency_ms),
-            "gflops": _figure(_gflops(self.workload, self.latency_ms)),
+            "latency_ms": figure(self.latency_ms),
+            "gflops": figure(_gflops(self.workload, self.latency_ms)),
             "tuned": self.tuned,
             "schedule": self.schedule,
         }

@@ -198,12 +198,13 @@ class Session:
         samples: int | None = None,
         timeout_s: float = 30.0,
         guard: bool = True,
+        by_launch: bool = False,
     ) -> Execution:
         """Run and time any Program. A kernel that fails is an outcome, not an exception.
 
         Outputs named in `expected` are checked on the board. It is timed `samples` times, or
         until the timings agree. With `guard=False`, launches go to the driver as written, even
-        if they cannot fit.
+        if they cannot fit. With `by_launch`, each is also timed alone.
         """
         given = checked_arrays(inputs, [b for b in program.buffers if b.is_given])
         if missing := [b.name for b in program.buffers if b.is_given and b.name not in given]:
@@ -215,7 +216,7 @@ class Session:
             raise UsageError(f"samples must be 1 to {MAX_SAMPLES}")
         timing = Timing(samples, samples) if samples else ONCE
         timing = dataclasses.replace(timing, run_limit_s=timeout_s)
-        return self._execute(program, case, timing, unguarded=not guard)
+        return self._execute(program, case, timing, unguarded=not guard, by_launch=by_launch)
 
     @cached_property
     def _builders(self) -> Builders:

@@ -1,7 +1,7 @@
 """Tensors in .npy files."""
 
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -23,21 +23,21 @@ def read_array(path: Path) -> Array:
         ) from None
 
 
-def read_named_arrays(pairs: Iterable[str], names: Iterable[str]) -> dict[str, Array]:
-    """From NAME=FILE.npy. A name's letter case does not matter where that leaves no doubt."""
-    known, arrays = list(names), {}
+def named_paths(flag: str, pairs: Iterable[str], names: Sequence[str]) -> dict[str, Path]:
+    """From NAME=FILE.npy. Where that leaves no doubt, letter case and even NAME do not matter."""
+    paths = {}
     for pair in pairs:
-        name, equals, file = (part.strip() for part in pair.partition("="))
-        if not equals or not file:
-            raise UsageError(
-                f"--input {pair} should be NAME=FILE.npy, with a name from {', '.join(known)}"
-            )
-        alike = [candidate for candidate in known if candidate.lower() == name.lower()]
-        name = alike[0] if len(alike) == 1 else name
-        if name in arrays:
-            raise UsageError(f"--input {name} is given twice: keep one")
-        arrays[name] = read_array(Path(file).expanduser() if file.startswith("~/") else Path(file))
-    return arrays
+        typed, equals, file = (part.strip() for part in pair.partition("="))
+        alike = [typed] if typed in names else [n for n in names if n.lower() == typed.lower()]
+        if not equals and len(names) == 1:
+            alike, file = list(names), typed
+        if len(alike) != 1 or not file:
+            choices = ", ".join(map(repr, names))
+            raise UsageError(f"{flag} {pair} should be NAME=FILE.npy, with a name from {choices}")
+        if alike[0] in paths:
+            raise UsageError(f"{flag} {alike[0]} is given twice: keep one")
+        paths[alike[0]] = Path(file).expanduser() if file.startswith("~/") else Path(file)
+    return paths
 
 
 def write_array(path: Path, values: Array) -> None:

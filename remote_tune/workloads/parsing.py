@@ -25,6 +25,17 @@ def read_shape(text: str) -> Shape:
     return tuple(map(int, sizes))
 
 
+def read_named_shapes(pairs: Sequence[str]) -> dict[str, Shape]:
+    shapes = {}
+    for pair in pairs:
+        name, _, sizes = pair.rpartition("=")
+        try:
+            shapes[name.strip()] = read_shape(sizes if name else "")
+        except UsageError:
+            raise UsageError(f"--shape {pair} should look like NAME=1x3x224x224") from None
+    return shapes
+
+
 def _repeated(count: int, form: str) -> Reader:
     def read(text: str) -> Shape | int:
         sizes = read_shape(text)
@@ -97,7 +108,7 @@ def parse_operator(text: str) -> Workload:
     name, *stray = head.split() or [""]
     if name not in OPERATORS:
         raise UsageError(
-            f"unknown operator {name[:40]!r}: use {' or '.join(OPERATORS)}, or a .txt list"
+            f"unknown operator {name[:40]!r}: use {' or '.join(OPERATORS)}, a .txt list or a model file"
         )
     create, readers, example = OPERATORS[name]
     if stray:
@@ -153,5 +164,5 @@ def read_workloads(words: Sequence[str]) -> list[Workload]:
     if path.suffix.lower() == ".txt":
         return read_list(path)
     if len(words) == 1 and "=" not in text and path.suffix:
-        raise UsageError(f"cannot tune {text}: a list of workloads is a .txt file")
+        raise UsageError(f"cannot tune {text}: give a .txt list, or an .onnx or .tflite model")
     return [parse_operator(text)]

@@ -110,6 +110,8 @@ def test_with_no_driver_tune_uses_the_cpu_and_says_so(home):
         ("run SMALL --input a=pair.npz", 2, "an .npz archive"),
         ("run SMALL --input a=objects.npy", 2, "not a whole .npy file of numbers"),
         ("run SMALL --input a=wide.npy", 2, "has the shape 4x6, and must have 6x4"),
+        ("export SMALL --profile rk3399 --simulate rk3399 -o out", 2, "stands in for a board"),
+        ("run missing.onnx", 2, "cannot read missing.onnx"),
         ("run SMALL --input wide.npy", 2, "should be NAME=FILE.npy"),
         ("run SMALL --output nowhere/c.npy", 2, "create the folder"),
         ("explain SMALL --profile rk3399 --sample 2", 2, "go together"),

@@ -11,6 +11,7 @@ from remote_tune import Error, Outcome
 from remote_tune.protocol.profiles import load_profile
 from remote_tune.protocol.trial import Measurement, Sensors
 from remote_tune.tuning.records import Record, Records
+from tests.support.farm import ROOT
 
 GPU = load_profile("rk3399").board.devices[0]
 
@@ -116,3 +117,14 @@ def test_a_file_that_cannot_be_read_is_left_as_it_was(home, spoil, cause):
     with pytest.raises(Error, match=cause):
         numbers()
     assert path.read_bytes() == before
+
+
+def test_the_records_of_format_1_open_whole(home):
+    with contextlib.closing(sqlite3.connect(home / "records.sqlite")) as db:
+        db.executescript((ROOT / "tests/data/records-v1.sql").read_text())
+    with Records() as records:
+        (study,) = records.studies()
+        trials = list(records.trials(study))
+        assert (study.workload, study.device.simulated) == ("matmul a=64x64 b=64x64", "rk3399")
+        assert [trial.measurement.outcome for trial in trials] == ["ok"] * 3
+        assert next(records.ranked(study)) in trials

@@ -7,6 +7,9 @@ from tests.support.farm import ROOT
 FIRST = ROOT / "tutorials/01_opencl_on_an_arm_board.ipynb"
 
 
+SECOND = ROOT / "tutorials/02_tune_and_deploy_a_model.ipynb"
+
+
 def printed(notebook):
     return "".join(
         out.get("text", "") for cell in notebook.cells for out in cell.get("outputs", [])
@@ -30,3 +33,12 @@ def test_it_runs_with_no_board_and_with_one_cell_changed(request, home, on_a_far
         assert "ok: groups of (8, 8)" in text
         assert ": 32 ok" in text
         assert "agrees with NumPy" in text
+
+
+def test_the_model_reaches_a_c_program(home):
+    notebook = nbformat.read(SECOND, 4)
+    saved = printed(notebook)
+    nbclient.NotebookClient(notebook, timeout=300).execute()
+    for text in (saved, printed(notebook)):
+        assert "3 of 3 tuned" in text
+        assert "the C program agrees with ONNX Runtime" in text

@@ -1,0 +1,41 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from remote_tune.cli import options
+from remote_tune.protocol.errors import UsageError
+
+
+@click.command("export")
+@options.workload
+@options.where
+@click.option("--profile", metavar="PROFILE", help="Export for a board that is not there.")
+@click.option("-o", "--output", type=options.output_folder, required=True, metavar="DIR")
+@click.option(
+    "--name", default="model", show_default=True, help="Of the library and its functions."
+)
+def command(
+    subject: options.Subject, profile: str | None, output: Path, name: str, **where: Any
+) -> None:
+    """Write a C library, its header and an example, with the best schedules on record.
+
+    Example: remote-tune export model.onnx --profile rk3399 -o out
+    """
+    from remote_tune.export.library import check_name, export_library
+    from remote_tune.tuning.session import Session
+
+    check_name(name := name.strip())
+    if profile is not None and any(where[flag] for flag in ("key", "simulate", "tracker", "board")):
+        raise UsageError("--profile stands in for a board: leave out --key and --simulate")
+    if len(subject.workloads) > 1 and not subject.model:
+        raise UsageError("export takes one operator or one model, not a list")
+    what = subject.model or subject.workloads[0]
+    if profile is not None:
+        terms = {"device": where["device"], "threads": where["threads"]}
+        click.echo(export_library(what, output, profile, name=name, **terms))
+    else:
+        with Session(**where) as session:
+            click.echo(export_library(what, output, session, name=name))
+    for note in subject.model.notes if subject.model else ():
+        click.echo(f"  note      {note}")

@@ -1,0 +1,155 @@
+"""An operator or a model as a C library that needs neither Python nor TVM."""
+
+import re
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from remote_tune.compiler import toolchain
+from remote_tune.export import tables
+from remote_tune.export.manifest import write_program
+from remote_tune.models.graph import Model
+from remote_tune.models.running import assemble_best
+from remote_tune.protocol.devices import Kind
+from remote_tune.protocol.errors import Error, UsageError
+from remote_tune.protocol.profiles import load_profile
+from remote_tune.protocol.program import Program
+from remote_tune.schedules.candidates import Candidates
+from remote_tune.schedules.limits import Target
+from remote_tune.tuning import history, selection
+from remote_tune.tuning.explanation import profile_target
+from remote_tune.tuning.records import Records
+from remote_tune.tuning.session import Session, as_workload
+from remote_tune.workloads.base import Workload
+
+C_FOLDER = Path(__file__).parent / "c"
+EXPORTED = ("open", "set_input", "run", "get_output", "device", "error", "close")
+# Names whose functions or files would clash with the library's own, or with libc's.
+RESERVED = {"backend", "driver", "rt", "c", "m", "dl", "pthread", "shm", "sem", "mq", "example"}
+
+
+@dataclass(frozen=True)
+class Exported:
+    folder: Path
+    name: str
+    target: Target
+    arch: str
+    sha256: str
+    tuned: int  # layers whose schedule came from a record
+    tunable: int
+
+    def __str__(self) -> str:
+        device = self.target.device
+        source = " on a simulated board, not on this device" if device.simulated else ""
+        return (
+            f"wrote lib{self.name}.so for {self.arch} and {device.name} to {self.folder}\n"
+            f"  schedules {self.tuned} of {self.tunable} tuned{source * bool(self.tuned)}\n"
+            f"  sha256    {self.sha256}\n"
+            f"  example   {tables.build_line(self.name)}"
+        )
+
+
+def check_name(name: str) -> None:
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", name) or name in RESERVED:
+        raise UsageError(f"--name {name!r} must be a free C identifier, such as my_model")
+
+
+def export_library(
+    workload: str | Workload | Model,
+    folder: str | Path,
+    where: Session | str,
+    *,
+    device: str | None = None,
+    threads: int | None = None,
+    name: str = "model",
+) -> Exported:
+    """Export with the best schedules on record, for a session's board or for a profile's name.
+
+    `device` and `threads` choose within a profile. Nothing is written if anything fails.
+    """
+    check_name(name)
+    if isinstance(where, str):
+        board, target = load_profile(where).board, profile_target(where, device, threads)
+    else:
+        board, target = where.board, where.target
+    clusters = [d.cpu for d in board.of_kind(Kind.CPU) if d.cpu]
+    arch = clusters[0].arch
+    if arch not in toolchain.C_TARGETS:
+        raise Error(f"cannot link for {arch}, only for {', '.join(toolchain.C_TARGETS)}")
+
+    constants: dict[str, bytes] = {}
+    if isinstance(workload, Model):
+        assembly = assemble_best(workload, target)
+        program, objects, tensors = assembly.program, assembly.objects, workload.tensors
+        constants = {key: values.tobytes() for key, values in workload.constants.items()}
+        tuned, tunable = assembly.schedules.count("tuned"), len(workload.workloads)
+    else:
+        workload = as_workload(workload)
+        selection.check_fit(workload, target)
+        with Records() as records:
+            candidate, tuned = history.best_candidate(records, Candidates(workload, target))
+        builder = candidate.emit()
+        program, objects = builder.program(), tuple(builder.objects.values())
+        tensors, tunable = tuple(t for t in workload.tensors if t.is_given or t.is_result), 1
+
+    # Where all cores are alike, the user's own affinity is left alone.
+    cores = target.device.cpu.cores if target.device.cpu and len(clusters) > 1 else ()
+    with tempfile.TemporaryDirectory() as scratch:
+        work, draft = Path(scratch), Path(scratch) / "out"
+        sha256 = write_program(program, draft, constants)
+        (draft / f"{name}.h").write_text(tables.header(name, tensors), "ascii")
+        (draft / "example.c").write_text(tables.example(name, tensors), "ascii")
+        try:
+            toolchain.zig(
+                "cc", *toolchain.C_TARGETS[arch], "-c", "out/example.c", "-o", "e.o", folder=work
+            )
+        except Error:
+            raise UsageError(
+                f"--name {name} is taken by C or its library: choose another"
+            ) from None
+        _link(work, name, arch, program, target, cores, constants, objects)
+        shutil.copytree(draft, folder, dirs_exist_ok=True)
+    return Exported(Path(folder), name, target, arch, sha256, int(tuned), tunable)
+
+
+def _link(
+    work: Path,
+    name: str,
+    arch: str,
+    program: Program,
+    target: Target,
+    cores: Sequence[int],
+    constants: Mapping[str, bytes],
+    objects: Sequence[bytes],
+) -> None:
+    source, included = tables.tables(program, target, cores, constants)
+    symbols = " ".join(f"{name}_{suffix};" for suffix in EXPORTED)
+    files = {path.name: path.read_bytes() for path in C_FOLDER.iterdir()} | included
+    files["runtime.h"] = (toolchain.C_FOLDER / "runtime.h").read_bytes()
+    files |= {
+        "tables.c": source.encode(),
+        "symbols": f"{{ global: {symbols} local: *; }};".encode(),
+    }
+    for file, content in files.items():
+        (work / file).write_bytes(content)
+    parts = ["opencl.c", "driver.c"]
+    if target.device.cpu:
+        parts = [
+            "cpu.c",
+            *toolchain.write_objects([toolchain.runtime_object(arch), *objects], work),
+        ]
+    flags = (*toolchain.C_TARGETS[arch], *toolchain.C_FLAGS, f"-DLIBRARY_NAME={name}")
+    linking = ("-shared", "-s", f"-Wl,--version-script=symbols,-soname,lib{name}.so,-z,defs")
+    toolchain.zig(
+        "cc",
+        *flags,
+        *linking,
+        "library.c",
+        "tables.c",
+        *parts,
+        "-o",
+        f"out/lib{name}.so",
+        folder=work,
+    )

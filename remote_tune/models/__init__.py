@@ -1,0 +1,1 @@
+"""Networks in: from a model file to one Program."""

@@ -1,0 +1,130 @@
+"""Tuning a model's layers, and running it whole."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from remote_tune.models import reference
+from remote_tune.models.assembly import Assembly, assemble
+from remote_tune.models.graph import Model
+from remote_tune.protocol.errors import Error
+from remote_tune.schedules.candidates import Candidates
+from remote_tune.schedules.limits import Target
+from remote_tune.tuning import history
+from remote_tune.tuning.case import checked_arrays, run_limit_s
+from remote_tune.tuning.records import Records
+from remote_tune.tuning.results import TuneResult, device_fields, figure, target_text
+from remote_tune.tuning.session import Session
+from remote_tune.workloads.base import Array
+
+# The largest error that passes, as a share of the largest right value.
+FLOAT_TOLERANCE = 1e-3
+# A sum that rounds the other way moves a quantised value a whole step, and later layers with it.
+ROUGH_TOLERANCE = 0.1
+
+
+@dataclass(frozen=True)
+class LayerTime:
+    layer: str
+    time_ms: float  # timed alone
+    share: float
+    schedule: str  # tuned, default or generic
+
+
+@dataclass(frozen=True)
+class ModelResult:
+    """A whole model's checked outputs."""
+
+    model: Model
+    target: Target
+    latency_ms: float
+    outputs: dict[str, Array]
+    error: float  # the largest, as a share of the largest right value; for float16, from float32
+    layers: tuple[LayerTime, ...]
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "model": self.model.name,
+            **device_fields(self.target.device),
+            "threads": self.target.threads,
+            "latency_ms": figure(self.latency_ms),
+            "error": figure(self.error),
+            "notes": self.model.notes,
+            "layers": [
+                {**vars(row), "time_ms": figure(row.time_ms), "share": round(row.share, 4)}
+                for row in self.layers
+            ],
+        }
+
+    def __str__(self) -> str:
+        against = "the float32 model" if self.model.original else "the reference"
+        return "\n".join(
+            [
+                f"{'ms':>9} {'share':>6}  {'schedule':9}layer",
+                *(f"{r.time_ms:9.3f} {r.share:6.1%}  {r.schedule:9}{r.layer}" for r in self.layers),
+                "",
+                self.model.name,
+                f"  device    {target_text(self.target)}",
+                f"  latency   {self.latency_ms:.4g} ms, end to end",
+                f"  error     {self.error:.2g} of the largest output, against {against}",
+                *(f"  note      {note}" for note in self.model.notes),
+            ]
+        )
+
+
+def assemble_best(model: Model, target: Target) -> Assembly:
+    with Records() as records:
+        return assemble(
+            model, target, lambda w: history.best_candidate(records, Candidates(w, target))
+        )
+
+
+def run_model(
+    session: Session, model: Model, inputs: Mapping[str, Any] | None = None
+) -> ModelResult:
+    """Run with each layer's best record, and check the outputs. Missing inputs are random."""
+    given = checked_arrays(inputs or {}, [tensor for tensor in model.tensors if tensor.is_given])
+    arrays = {**model.sample_inputs(), **given}
+    assembly = assemble_best(model, session.target)
+    expected = reference.answer(model.original or model, arrays)
+    limit_s = run_limit_s(sum(workload.flops for workload in model.workloads))
+    done = session.execute(
+        assembly.program, {**arrays, **model.constants}, timeout_s=limit_s, by_launch=True
+    )
+    if done.latency_ms is None:
+        raise Error(f"{model} ended with {done.outcome}: {done.message}")
+    errors = {name: _error(done.outputs[name], values) for name, values in expected.items()}
+    half = any(value.dtype == "float16" for value in model.values())
+    worst = max(errors, key=errors.__getitem__)
+    if errors[worst] > (ROUGH_TOLERANCE if model.quantized or half else FLOAT_TOLERANCE):
+        cause = "float16 is too coarse for this model" if model.original else "wrong_result"
+        raise Error(f"{cause}: {worst!r} is off by {errors[worst]:.2g} of its largest value")
+
+    times = [0.0] * len(model.layers)
+    for launch, report in zip(assembly.program.launches, done.measurement.launches, strict=True):
+        times[int(launch.label)] += report.time_ms
+    rows = tuple(
+        LayerTime(str(layer), time_ms, time_ms / sum(times), schedule)
+        for layer, time_ms, schedule in zip(model.layers, times, assembly.schedules, strict=True)
+    )
+    return ModelResult(model, session.target, done.latency_ms, done.outputs, errors[worst], rows)
+
+
+def tune_model(session: Session, model: Model, **options: Any) -> list[TuneResult]:
+    """Tune each distinct layer, with the options of `Session.tune_all`.
+
+    The whole model is compiled first, so that nothing is tuned for one that cannot run.
+    """
+    assemble_best(model, session.target)
+    return session.tune_all(model.workloads, **options) if model.workloads else []
+
+
+def _error(actual: Array, expected: Array) -> float:
+    got, wanted = actual.astype(np.float64), expected.astype(np.float64)
+    finite = np.isfinite(wanted)
+    gap = np.abs(got[finite] - wanted[finite]).max(initial=0)
+    scale = np.abs(wanted[finite]).max(initial=0) or 1.0
+    return float(gap / scale) if np.isfinite(gap) else math.inf

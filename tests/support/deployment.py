@@ -1,0 +1,25 @@
+"""Building and running an export's example, as its user would."""
+
+import os
+import subprocess
+
+import numpy as np
+
+from remote_tune.compiler import toolchain
+
+
+def run_example(exported, inputs, runner=(), env=None):
+    """Returns the finished process, and the leading values that it printed for its last output."""
+    folder = exported.folder
+    flags = (*toolchain.C_TARGETS[exported.arch], "-Wall", "-Werror", f"-Wl,-rpath,{folder}")
+    toolchain.zig(
+        "cc", *flags, "example.c", "-L.", f"-l{exported.name}", "-o", "example", folder=folder
+    )
+    files = [folder / f"input{number}" for number in range(len(inputs))]
+    for file, values in zip(files, inputs.values(), strict=True):
+        values.tofile(file)
+    variables = {**os.environ, **(env or {})}
+    done = subprocess.run(
+        [*runner, folder / "example", *files], capture_output=True, text=True, env=variables
+    )
+    return done, np.array(done.stdout.rpartition(":")[2].split(), float)
