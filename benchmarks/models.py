@@ -106,10 +106,9 @@ def speed(args, folder):
             inputs = model.sample_inputs()
             expected = runtime_answer(path, inputs)
             untuned = model_timer(session, model, expected)
+            took_s = time.monotonic() - started
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-            print(
-                f"{path.stem}: imported and compiled in {time.monotonic() - started:.1f} s, {peak:.2f} GB"
-            )
+            print(f"{path.stem}: imported and compiled in {took_s:.1f} s, {peak:.2f} GB")
             remote_tune.tune_model(session, model, time_s=args.seconds)
             options = onnxruntime.SessionOptions()
             options.intra_op_num_threads = session.threads
@@ -146,9 +145,10 @@ def agreement(args, folder):
             with empty_records(), remote_tune.Session(**where) as session:
                 outputs = remote_tune.run_model(session, model, inputs).outputs
             for name, values in expected.items():
+                top = np.abs(values.astype(float)).max()
                 gap = np.abs(outputs[name].astype(float) - values).max()
                 print(
-                    f"{path.name} on {where['device']}: off by {gap:.2g}, of {np.abs(values.astype(float)).max():.3g}",
+                    f"{path.name} on {where['device']}: off by {gap:.2g}, of {top:.3g}",
                     flush=True,
                 )
 

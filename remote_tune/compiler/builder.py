@@ -60,7 +60,7 @@ class ProgramBuilder:
     def kernel(
         self, stem: str, dtype: str, operations: int, setup: bool = False
     ) -> Iterator[KernelWriter]:
-        writer = KernelWriter(self.device.kind, dtype, self.threads)
+        writer = KernelWriter(self.device, dtype, self.threads)
         yield writer
         function = writer.function()
         self._add(function, stem, writer.parameters, False, operations, setup, writer.group)

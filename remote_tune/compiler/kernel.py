@@ -14,7 +14,7 @@ from typing import Any
 from tvm import tirx
 
 from remote_tune.compiler.tensor import Expr, Tensor, pieces
-from remote_tune.protocol.devices import Kind
+from remote_tune.protocol.devices import Device
 
 C_TYPES = {"float16": "half", "float32": "float", "float64": "double"}
 TASKS_A_THREAD = 16
@@ -34,8 +34,9 @@ class Register:
 
 
 class KernelWriter:
-    def __init__(self, kind: Kind, dtype: str, threads: int) -> None:
-        self.on_cpu = kind is Kind.CPU
+    def __init__(self, device: Device, dtype: str, threads: int) -> None:
+        self.on_cpu = device.cpu is not None
+        self.arch = device.cpu.arch if device.cpu else ""
         # Few CPUs can compute in half precision, and none of ours faster than it converts.
         self.dtype = "float32" if self.on_cpu and dtype == "float16" else dtype
         self.parameters: list[Tensor] = []

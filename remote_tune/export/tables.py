@@ -152,7 +152,8 @@ def tables(
             files[symbol] = data
             lines.append(
                 f'__asm__(".pushsection .rodata\\n.balign 16\\n{symbol}: .incbin \\"{symbol}\\"\\n'
-                f'.popsection"); extern const char {symbol}[] __attribute__((visibility("hidden")));'
+                f'.popsection"); '
+                f'extern const char {symbol}[] __attribute__((visibility("hidden")));'
             )
         return symbol
 

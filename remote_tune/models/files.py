@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import io
 import itertools
+import math
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +17,8 @@ from remote_tune.protocol.errors import Error, UsageError
 from remote_tune.workloads.base import Shape, shape_text
 
 MAX_FILE_BYTES = 2 << 30
-CONTROL_FLOW = {"If", "Loop", "Scan"}
+# Control flow, and results whose shape depends on the data.
+DYNAMIC = {"If", "Loop", "Scan", "NonZero", "Unique", "Compress", "NonMaxSuppression"}
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,7 @@ def _read_onnx(path: Path, data: bytes, given: Mapping[str, Shape]) -> Imported:
         graph = model.graph
         if not graph.output or not model.opset_import:
             raise ValueError("it has no graph")
-    known = {*onnx_frontend._get_convert_map(), "Constant"} - CONTROL_FLOW
+    known = {*onnx_frontend._get_convert_map(), "Constant"} - DYNAMIC
     if unknown := sorted({node.op_type for node in graph.node} - known):
         raise UsageError(
             f"{path} has operators that are not supported: {', '.join(map(repr, unknown))}"
@@ -119,14 +121,36 @@ def _read_onnx(path: Path, data: bytes, given: Mapping[str, Shape]) -> Imported:
 
     counter = itertools.count()
     safe: dict[str, str] = defaultdict(lambda: f"t{next(counter)}", {"": ""})
+    named: Any
     for named in (*graph.input, *graph.initializer, *graph.output, *graph.value_info):
         named.name = safe[named.name]
     for node in graph.node:
         node.input[:], node.output[:] = (
             [safe[n] for n in names] for names in (node.input, node.output)
         )
-    with blaming(f"TVM cannot import {path}"):
+    clip = mock.patch.object(onnx_frontend, "Clip", _plain_clip(onnx_frontend.Clip))
+    with blaming(f"TVM cannot import {path}"), clip:
         return Imported(onnx_frontend.from_onnx(model), list(declared), outputs)
+
+
+def _plain_clip(stock: Any) -> Any:
+    """The front end hides Clip in finished kernels, which neither fuse nor change layout."""
+    import tvm
+
+    def get_converter(opset: int) -> Any:
+        def convert(builder: Any, inputs: Any, attributes: Any, params: Any) -> Any:
+            limits = [attributes.get("min", inputs[1]), attributes.get("max", inputs[2])]
+            limits = [
+                x.value.numpy().item() if isinstance(x, tvm.ir.GenericConst) else x for x in limits
+            ]
+            if all(isinstance(limit, float) and math.isfinite(limit) for limit in limits):
+                low, high = (tvm.relax.const(x, str(inputs[0].ty.dtype)) for x in limits)
+                return tvm.relax.op.minimum(tvm.relax.op.maximum(inputs[0], low), high)
+            return stock.get_converter(opset)(builder, inputs, attributes, params)
+
+        return convert
+
+    return type("Clip", (stock,), {"get_converter": staticmethod(get_converter)})
 
 
 def _read_tflite(path: Path, data: bytes, given: Mapping[str, Shape]) -> Imported:

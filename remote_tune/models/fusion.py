@@ -5,6 +5,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Collection
+from typing import Any
 
 import numpy as np
 
@@ -83,12 +84,10 @@ class _Group:
             return None
         data = right.data.transpose([order.index(axis) for axis in WEIGHT_LAYOUTS[layout]])
         right = dataclasses.replace(right, shape=data.shape, data=data)
-        stride, pad, dilation = (
-            tuple(map(int, x)) for x in (attrs.strides, attrs.padding, attrs.dilation)
-        )
-        conv = Conv2d(
-            left.shape, right.shape, stride, pad, dilation, int(attrs.groups), layout, dtype=dtype
-        )  # type: ignore[arg-type]
+        steps: list[Any] = [(*map(int, x),) for x in (attrs.strides, attrs.padding, attrs.dilation)]
+        stride, pad, dilation = steps
+        groups = int(attrs.groups)
+        conv = Conv2d(left.shape, right.shape, stride, pad, dilation, groups, layout, dtype=dtype)
         return cls(conv, left, right, node.output)
 
     def absorb(self, step: Step) -> bool:

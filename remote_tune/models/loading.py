@@ -1,5 +1,6 @@
 """From a model file to its layers."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -31,7 +32,8 @@ def load_model(
     imported = files.read_model(path, {name: (*x,) for name, x in (shapes or {}).items()})
     with files.blaming(f"TVM cannot prepare {path}"):
         module = relax.transform.DecomposeOpsForInference()(imported.module)
-        module = relax.transform.ConvertLayout(LAYOUTS)(module)
+        with contextlib.suppress(RuntimeError):  # the file's own layout is slower, but as right
+            module = relax.transform.ConvertLayout(LAYOUTS)(module)
         tracer = Tracer()
         inputs = [tracer.values_for(parameter.ty) for parameter in module["main"].params]
         results = tracer.trace(module, inputs)

@@ -161,6 +161,12 @@ def unrolled(
     while outer and outer[-1].extent * len(steps) <= most:
         axis = outer.pop()
         steps = [step.moved(axis, i) for i in range(axis.extent) for step in steps]
+    if most == 1 and k.arch.startswith(("arm", "aarch")):
+        # LLVM would unroll the short loops over a convolution's taps by itself, and on Arm it
+        # then hoists their loads until the sums spill. It leaves one long loop alone.
+        for index in k.range(volume(axes)):
+            yield Place().at(k, axes, index), steps, 1
+        return
     if not outer:
         yield Place(), steps, 0
         return

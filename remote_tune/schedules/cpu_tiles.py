@@ -111,6 +111,14 @@ def _cycles(x: dict[str, Column], c: Contraction, limits: Limits) -> Column:
     if len(c.rows) > 1:  # each row then needs an address register, and x86 has few
         cycles *= 1 + 0.04 * np.maximum(x["tile_rows"] - (7 if limits.registers == 16 else 12), 0)
 
+    # Where LLVM's Arm back ends are seen to spill.
+    if limits.arch == "armv7":
+        cycles *= 1 + 0.4 * ((x["unroll"] > 1) | (x["sums"] + x["vectors"] > 12))
+    elif limits.arch == "aarch64":
+        cycles *= 1 + 0.2 * (x["unroll"] > (4 if len(c.depth) == 1 else 1))
+    if limits.arch != "x86_64" and len(c.rows) > 1:  # a tile across lines adds for each load
+        cycles *= 1 + 0.2 * (c.rows[-1].extent % x["tile_rows"] > 0)
+
     a_bytes, b_bytes = size * rows * c.depth[0].extent, size * columns * depth
     sliver = size * x["tile_rows"] * depth / x["depth_blocks"]
     if c.depth[-1].a * size >= LINE_BYTES:  # each step then brings in a line or two of its own

@@ -4,6 +4,7 @@ import contextlib
 import math
 from typing import Any
 
+import tvm
 from tvm import s_tir, tirx
 
 from remote_tune.protocol.devices import Kind
@@ -14,7 +15,9 @@ MIN_PARALLEL_STEPS = 1 << 13  # below this, waking the other threads costs more 
 
 def schedule(function: Any, limits: Limits) -> Any:
     """On OpenCL, a work-item computes one output or one vector of them, in a group of any size."""
-    plan = s_tir.Schedule(function.with_attr("global_symbol", "main"), error_render_level="none")
+    # Scheduling can change a function in place, and the model's reference needs it as it is.
+    copy = tvm.ir.load_json(tvm.ir.save_json(function))
+    plan = s_tir.Schedule(copy.with_attr("global_symbol", "main"), error_render_level="none")
     if not isinstance(function.body, s_tir.SBlockRealize):
         return function  # already a plain loop nest
     root = plan.get_sblock("root")

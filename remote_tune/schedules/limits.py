@@ -38,6 +38,7 @@ class Limits:
     max_group: int = 1
     max_item_sizes: tuple[int, ...] = ()
     mali: Mali | None = None
+    arch: str = ""  # of a CPU
 
     @classmethod
     def of(cls, target: Target, dtype: str) -> "Limits":
@@ -49,7 +50,8 @@ class Limits:
             registers = 32 if width == 64 or device.cpu.arch == "aarch64" else 16
             lanes = width // itemsize
             split, outputs = target.max_split or 64, registers * lanes
-            return cls(Kind.CPU, target.threads, lanes, registers, itemsize, split, outputs)
+            threads, arch = target.threads, device.cpu.arch
+            return cls(Kind.CPU, threads, lanes, registers, itemsize, split, outputs, arch=arch)
 
         info, mali = device.opencl, mali_of(device)
         assert info

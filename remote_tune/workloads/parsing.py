@@ -108,7 +108,8 @@ def parse_operator(text: str) -> Workload:
     name, *stray = head.split() or [""]
     if name not in OPERATORS:
         raise UsageError(
-            f"unknown operator {name[:40]!r}: use {' or '.join(OPERATORS)}, a .txt list or a model file"
+            f"unknown operator {name[:40]!r}: "
+            f"use {' or '.join(OPERATORS)}, a .txt list or a model file"
         )
     create, readers, example = OPERATORS[name]
     if stray:

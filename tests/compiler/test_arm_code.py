@@ -33,5 +33,6 @@ def test_the_defaults_inner_loop_is_vector_multiply_adds_with_no_spills(monkeypa
     )
     loop = re.split(r"(?m)^\s+(?:b\.?(?:ne|lo|hs|eq|lt)|cbnz)\s", loop)[0]
     instructions = re.findall(r"(?m)^\s+[a-z]\S*\s.*", loop)
-    assert len(re.findall(MULTIPLY_ADD, loop)) >= 0.4 * len(instructions) > 0, loop
+    share = 0.25 if profile == "odroid-xu4" else 0.4  # armv7 has half the registers
+    assert len(re.findall(MULTIPLY_ADD, loop)) >= share * len(instructions) > 0, loop
     assert not re.search(STACK, loop), loop

@@ -110,7 +110,7 @@ def test_tflite_in_float_and_in_integers(cpu, tmp_path):
 
 def test_an_open_dimension_is_named_and_can_be_fixed(tmp_path):
     path = small_classifier(tmp_path / "m.onnx", batch="N")
-    with pytest.raises(UsageError, match="open dimension.*--shape image=1x3x16x16"):
+    with pytest.raises(UsageError, match=r"open dimension.*--shape image=1x3x16x16"):
         load_model(path)
     with pytest.raises(UsageError, match=r"is \?x3x16x16, and cannot be 1x3x9x9"):
         load_model(path, {"image": (1, 3, 9, 9)})
@@ -123,7 +123,7 @@ def test_all_unsupported_operators_are_named_at_once(tmp_path):
     with pytest.raises(UsageError, match="not supported: 'Det', 'Invented'"):
         load_model(path)
     net = Network(x=[4, 4])
-    with pytest.raises(UsageError, match="not supported: nonzero"):
+    with pytest.raises(UsageError, match="not supported: 'NonZero'"):
         load_model(net.save(tmp_path / "m.onnx", y=net.op("NonZero", "x")))
 
 
