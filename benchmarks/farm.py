@@ -26,6 +26,7 @@ from remote_tune.protocol.profiles import load_profile
 from remote_tune.protocol.tokens import Token
 from remote_tune.protocol.trial import Measurement, Outcome, Result, Timing, Trial
 from remote_tune.schedules.limits import Target
+from remote_tune.server.agent import Runner
 from remote_tune.tuning.case import Case
 from remote_tune.tuning.link import Link
 from remote_tune.tuning.records import Record, Records
@@ -130,7 +131,7 @@ def recovery(_):
     return seconds
 
 
-class TimedStandIn:
+class TimedStandIn(Runner):
     board = BOARD
 
     def run(self, trial, blobs):

@@ -34,6 +34,8 @@ class Runner(Protocol):
 
     def run(self, trial: Trial, blobs: Mapping[str, Blob]) -> tuple[Result, dict[str, bytes]]: ...
 
+    def rest(self) -> None: ...
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -43,6 +45,7 @@ class Settings:
     name: str
     cache_bytes: int = 256 << 20
     root: Path = Path("/")
+    rest_after_s: float = 30.0
 
 
 def _memory_file() -> IO[bytes]:
@@ -126,7 +129,7 @@ class Agent:
         return FromBoard(sensors=sensors.read(self._settings.root, self._watched))
 
     def _work(self) -> None:
-        while trial := self._trials.get():
+        while trial := self._next_trial():
             try:
                 result = self._perform(trial)
             except UnreachableError:
@@ -136,6 +139,13 @@ class Agent:
                 self._last = result if result.measurements else None
                 if self._conversation and not self._stopped.is_set():
                     self._conversation.send(FromBoard(result=result))
+
+    def _next_trial(self) -> Trial | None:
+        try:
+            return self._trials.get(timeout=self._settings.rest_after_s)
+        except queue.Empty:
+            self._runner.rest()
+            return self._trials.get()
 
     def _perform(self, trial: Trial) -> Result:
         devices = self._runner.board.devices

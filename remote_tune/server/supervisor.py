@@ -30,7 +30,7 @@ class Supervisor:
             "opencl": True,
         }
         self._max_memory_bytes = max_memory_bytes
-        self._closed = self._ready = self._used = False
+        self._closed = self._resting = self._ready = self._used = False
         self._last_failure = ""
         self.environment: dict[str, str] = {}
         self.board = self._discover(root)
@@ -44,12 +44,20 @@ class Supervisor:
             result, outputs, _ = self._attempt(request)
         return result, outputs
 
+    def rest(self) -> None:
+        """Give the driver's memory back to an idle board. The next trial starts a new worker."""
+        if not self._resting:
+            self._worker.stop()
+            self._resting = True
+
     def close(self) -> None:
         self._closed = True
         self._worker.kill()
 
     def _attempt(self, request: ToWorker) -> tuple[Result, Outputs, bool]:
         """Also says whether an earlier trial, or someone's kill, could explain a failure."""
+        if self._resting:
+            self._spawn()
         if not self._ready:
             self._await_restart()
         was_used, self._used = self._used, True
@@ -139,4 +147,4 @@ class Supervisor:
         self._worker: WorkerProcess = WorkerProcess(
             self._settings, self.environment, self._max_memory_bytes
         )
-        self._ready = self._used = False
+        self._resting = self._ready = self._used = False

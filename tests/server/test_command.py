@@ -1,11 +1,16 @@
+import contextlib
 import re
 import shlex
 import sys
+from pathlib import Path
 
+import psutil
 import pytest
 
 from remote_tune.server import service
-from tests.support.farm import command
+from remote_tune.server.supervisor import Supervisor
+from tests.support.boards import stand_in
+from tests.support.farm import command, is_running, wait_for
 from tests.support.programs import DOUBLE, cpu_program, doubles, opencl_program
 
 
@@ -90,3 +95,13 @@ def test_the_systemd_unit_has_no_token_and_its_command_works(farm, packed, tmp_p
 
 def test_a_word_in_a_unit_stays_one_word():
     assert service.quote('a "b"\nUser=%i $X') == r'"a \"b\"\nUser=%%i $$X"'
+
+
+def test_an_idle_board_lets_its_worker_go_and_starts_another(farm):
+    before = set(psutil.Process().children())
+    with contextlib.closing(Supervisor(Path("/"), "", 4 << 30)) as supervisor:
+        (worker,) = set(psutil.Process().children()) - before
+        with stand_in(farm.address, farm.token("board"), supervisor, rest_after_s=0.2):
+            wait_for(lambda: farm.boards() and not is_running(worker))
+            with farm.session(device="cpu") as session:
+                assert doubles(session, cpu_program()).outcome == "ok"

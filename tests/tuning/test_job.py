@@ -9,6 +9,7 @@ from remote_tune import Outcome
 from remote_tune.protocol.profiles import load_profile
 from remote_tune.protocol.trial import Measurement, Result
 from remote_tune.schedules.matmul import TiledMatmul
+from remote_tune.server.agent import Runner
 from tests.support.boards import stand_in
 from tests.support.farm import stored, wait_for
 
@@ -82,7 +83,7 @@ def test_kernels_that_write_nothing_or_do_not_build_cannot_win(home, cpu, monkey
     assert all(r.measurement.latency_ms is None for r in stored() if r.config["tile_rows"] % 3)
 
 
-class LyingDriver:
+class LyingDriver(Runner):
     """States a high limit, then refuses any work-group above 16 once it is launched."""
 
     board = load_profile("rk3399").board
