@@ -1,10 +1,12 @@
 """Model files to Relax, through TVM's front ends. No name from a file gets past this module."""
 
 import contextlib
+import gc
 import importlib
-import io
 import itertools
 import math
+import os
+import traceback
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -46,15 +48,30 @@ def read_model(path: Path, shapes: Mapping[str, Shape]) -> Imported:
 
 
 @contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    """TVM's C++ writes straight to standard error."""
+    saved = os.dup(2)
+    try:
+        with Path(os.devnull).open("w") as nowhere, contextlib.redirect_stdout(nowhere):
+            os.dup2(nowhere.fileno(), 2)
+            yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
+
+
+@contextlib.contextmanager
 def blaming(text: str) -> Iterator[None]:
     """The front ends raise, print and warn in every way; a user gets one line."""
-    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
-        warnings.simplefilter("ignore")
+    with warnings.catch_warnings(action="ignore"), _silenced():
         try:
             yield
-        except Error:
-            raise
         except Exception as error:
+            # A half-built module complains when it is freed, so let that happen here.
+            traceback.clear_frames(error.__traceback__)
+            gc.collect()
+            if isinstance(error, Error):
+                raise
             raise UsageError(f"{text}: {one_line(error)}") from error
 
 

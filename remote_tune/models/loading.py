@@ -15,7 +15,8 @@ from remote_tune.protocol.messages import MAX_BLOB_BYTES
 from remote_tune.protocol.program import Role
 
 # Channels are innermost between layers, so that no layer transposes or repacks its input.
-LAYOUTS = {"relax.nn.conv2d": ["NHWC", "HWIO"]}
+# TVM has a transposed convolution for channels-first only.
+LAYOUTS = {"relax.nn.conv2d": ["NHWC", "HWIO"], "relax.nn.conv2d_transpose": ["NCHW", "IOHW"]}
 
 
 def load_model(

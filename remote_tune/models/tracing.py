@@ -126,6 +126,10 @@ class Tracer:
     def _call(
         self, module: Any, name: str, call: Any, args: tuple[Any, ...], kind: Any, label: str
     ) -> Any:
+        if name == "shape_of":
+            return relax.ShapeExpr(args[0].shape)
+        if name == "shape_to_tensor":
+            return self.new([len(args[0].values)], "int64", [*map(int, args[0].values)])
         result, tensors = self.values_for(kind), _flattened(args)
         self.quantized |= name in ("quantize", "dequantize")
         constant = all(tensor.data is not None for tensor in tensors)

@@ -82,8 +82,6 @@ def choose_in_farm(
 
 def thread_count(device: Device, threads: int | None) -> int:
     if not device.cpu:
-        if threads is not None:
-            raise UsageError("--threads is for the CPU: add --device cpu, or leave it out")
         return 1
     cores = len(device.cpu.cores)
     if threads is not None and not 1 <= threads <= cores:

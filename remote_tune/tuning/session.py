@@ -95,6 +95,8 @@ class Session:
             boards = list_boards(tracker, token)
             self.board, self.device = selection.choose_in_farm(boards, key, like, device, notify)
             self.threads = selection.thread_count(self.device, threads)
+            if threads is not None and self.device.opencl:
+                notify("--threads has no effect on OpenCL; for the CPU, add --device cpu")
             self._link = Link(address, secret, key, self.device.identity, priority, notify)
             self._stack.callback(self._link.close)
             self._stack = self._stack.pop_all()
