@@ -156,19 +156,20 @@ class Search:
     def _rank(self) -> list[int]:
         self._fitted_at = len(self._costs)
         tried, costs = np.array(list(self._costs)), np.array(list(self._costs.values()))
-        # Squared, so that the model spends itself on telling the fast rows apart.
-        model = self._fit(self._features[tried], (costs.min() / costs) ** 2)
+        # Cubed, so that the model spends itself on telling the fast rows apart.
+        model = self._fit(self._features[tried], (costs.min() / costs) ** 3)
         distances = [self._distance(slice(None), row) for row in tried[np.argsort(costs)[:3]]]
-        near = np.flatnonzero(self._open & (np.min(distances, axis=0) <= 2))
+        from_best = np.min(distances, axis=0)
+        near = np.flatnonzero(self._open & (from_best <= 2))
         rows = np.union1d(self._sample(SCORED_ROWS), self._rng.permutation(near)[:SCORED_ROWS])
         scores = model.inplace_predict(self._features[rows])
         if self._prior is not None:
             scores += self._prior[rows] ** 2 * FIRST_FIT / (FIRST_FIT + len(tried))
         scores += self._rng.normal(0, 0.01, len(rows))
-        return self._batch(rows, scores, distances[0][rows])
+        return self._batch(rows, scores, from_best[rows])
 
     def _batch(self, rows: Rows, scores: Floats, from_best: NDArray[np.intp]) -> list[int]:
-        """The best predictions anywhere, in turns with the best neighbours of the best result."""
+        """The best predictions anywhere, in turns with the best neighbours of the best three."""
         picks: list[int] = []
         for turn in range(min(len(rows), 4 * self._refit_interval())):
             local = np.where(from_best <= 1, scores, -np.inf)
