@@ -58,6 +58,10 @@ def megabytes(process):
     return round(process.memory_info().rss / 1e6, 1)
 
 
+def cpu_seconds(processes):
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+
 class SlowRelay(Relay):
     """Delays each piece by the same time, however many are on their way."""
 
@@ -150,8 +154,10 @@ def scale(_, boards=200, jobs=20, seconds=30):
     gpu, program = BOARD.devices[0], programs.opencl_program("// " + "x" * 10_000)
     with new_farm() as farm, contextlib.ExitStack() as stack:
         hosting = "import sys, benchmarks.farm as f; f.host_boards(*sys.argv[1:])"
-        for first in range(0, boards, 100):
-            farm.spawn(sys.executable, "-c", hosting, farm.address, farm.token("board"), first, 100)
+        hosts = []
+        for first in range(0, boards, 25):
+            arguments = farm.address, farm.token("board"), first, 25
+            hosts.append(farm.spawn(sys.executable, "-c", hosting, *arguments))
         wait_for(lambda: len(farm.boards()) == boards, 120)
         links = [stack.enter_context(link_to(farm, gpu)) for _ in range(jobs)]
         start, counts = time.monotonic() + 3, [0] * jobs
@@ -164,12 +170,16 @@ def scale(_, boards=200, jobs=20, seconds=30):
                 done, pending = futures.wait(pending, return_when=futures.FIRST_COMPLETED)
                 counts[number] += len(done) * (start <= time.monotonic() < start + seconds)
 
+        roles = {"tracker": [farm.tracker], "boards": hosts, "jobs": [psutil.Process()]}
+        before = {role: cpu_seconds(processes) for role, processes in roles.items()}
         with futures.ThreadPoolExecutor(jobs) as threads:
             list(threads.map(feed, range(jobs)))
+        cores = {role: (cpu_seconds(roles[role]) - s) / (seconds + 3) for role, s in before.items()}
         return {
             "share_of_ideal": sum(counts) / (boards * seconds / STAND_IN_S),
             "trials_a_job": [min(counts), max(counts)],
             "tracker_mb": megabytes(farm.tracker),
+            "cores": cores,
         }
 
 
@@ -177,6 +187,7 @@ def lookup(_):
     microseconds, rng = {}, random.Random(0)
     with empty_records(), Records() as records:
         study = records.study("w", BOARD.devices[0], 1)
+        records._db.execute("BEGIN")  # a million commits would take minutes
         for number in range(1, 10**6 + 1):
             record = Record(
                 "t", 1, {"n": number}, Measurement(Outcome.OK, samples_ms=(1 + rng.random(),))
@@ -185,12 +196,14 @@ def lookup(_):
             if number in (10**4, 10**6):
                 best = next(records.ranked(study))
                 records.crown(study, best, best.measurement.samples_ms, ())
+                records._db.execute("COMMIT")
                 times = []
                 for _ in range(500):
                     started = time.perf_counter()
                     next(records.ranked(records.find("w", BOARD.devices[0], 1)))
                     times.append((time.perf_counter() - started) * 1e6)
                 microseconds[f"{number} trials"] = statistics.median(times)
+                records._db.execute("BEGIN")
     return microseconds
 
 

@@ -1,6 +1,7 @@
 """Clocks, governors and temperatures."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,27 +45,36 @@ def cpu_clocks(root: Path, core: int | None = None) -> list[Clock]:
     ]
 
 
-def read(root: Path, device: Device) -> Sensors:
-    on_gpu = device.opencl is not None and device.opencl.is_gpu and not device.simulated
-    if on_gpu:
-        clocks, words = gpu_clocks(root), ["gpu", "mali"]
+def _on_gpu(device: Device) -> bool:
+    return device.opencl is not None and device.opencl.is_gpu and not device.simulated
+
+
+@functools.cache
+def _files(root: Path, device: Device) -> tuple[list[Clock], list[Path], list[Path]]:
+    """A device's clocks, temperatures and brakes. Finding them costs far more than reading them."""
+    if _on_gpu(device):
+        clocks, words, brakes = gpu_clocks(root), ["gpu", "mali"], ["devfreq", "gpu", "mali"]
     else:
         clocks = cpu_clocks(root, device.cpu.cores[0] if device.cpu else None)
-        words = ["cpu", "core", "processor"]
-    thermal = root / "sys/class/thermal"
-    zones = list(thermal.glob("thermal_zone*"))
-    own = [zone for zone in zones if any(word in text(zone / "type").lower() for word in words)]
+        words, brakes = ["cpu", "core", "processor"], ["cpufreq"]
+
+    def of_type(pattern: str, kinds: list[str]) -> list[Path]:
+        folders = sorted((root / "sys/class/thermal").glob(pattern))
+        return [f for f in folders if any(kind in text(f / "type").lower() for kind in kinds)]
+
+    zones = of_type("thermal_zone*", words) or of_type("thermal_zone*", [""])
     # The kernel throttles through cooling devices; a fan is one too, and slows nothing.
-    brakes = ("devfreq", "gpu", "mali") if on_gpu else ("cpufreq",)
-    throttled = any(
-        number(cooler / "cur_state") > 0 and any(b in text(cooler / "type") for b in brakes)
-        for cooler in thermal.glob("cooling_device*")
-    )
+    coolers = of_type("cooling_device*", brakes)
+    return clocks, [zone / "temp" for zone in zones], [cooler / "cur_state" for cooler in coolers]
+
+
+def read(root: Path, device: Device) -> Sensors:
+    clocks, temperatures, brakes = _files(root, device)
     return Sensors(
         clock_mhz=number(clocks[0].frequency) / clocks[0].per_mhz if clocks else 0.0,
         governor=text(clocks[0].governor) if clocks else "",
-        temperature_c=max((number(zone / "temp") / 1e3 for zone in own or zones), default=0.0),
-        throttled=throttled,
+        temperature_c=max(map(number, temperatures), default=0.0) / 1e3,
+        throttled=any(map(number, brakes)),
     )
 
 
