@@ -1,6 +1,6 @@
 """How soon a good kernel arrives: beside MetaSchedule, and warm beside cold.
 
-    python -m benchmarks.convergence metaschedule [--trials 128] [--seeds 3] [--workloads 4]
+    python -m benchmarks.convergence metaschedule [--trials 128] [--seeds 3] [--workloads 1 2 3 4]
     python -m benchmarks.convergence transfer
 
 Everything runs on one CPU thread of this machine, and one thing at a time.
@@ -37,7 +37,7 @@ COLD_TRIALS = 48
 
 def metaschedule(args):
     """Ours gets a tenth of the peer's wall time, start-up included, from empty records."""
-    for op, shape, text in BOTH_WAYS[: args.workloads]:
+    for op, shape, text in (BOTH_WAYS[number - 1] for number in args.workloads):
         for seed in range(args.seeds):
             flags = ["--op", op, "--shape", shape, "--trials", args.trials, "--seed", seed]
             words = [sys.executable, PEER, "--fast-build", *map(str, flags)]
@@ -96,6 +96,7 @@ if __name__ == "__main__":
     parser.add_argument("part", choices=parts)
     parser.add_argument("--trials", type=int, default=128)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--workloads", type=int, default=len(BOTH_WAYS))
+    numbers = range(1, len(BOTH_WAYS) + 1)
+    parser.add_argument("--workloads", type=int, nargs="+", choices=numbers, default=numbers)
     arguments = parser.parse_args()
     parts[arguments.part](arguments)
