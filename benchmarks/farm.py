@@ -28,8 +28,9 @@ from remote_tune.protocol.trial import Measurement, Outcome, Result, Timing, Tri
 from remote_tune.schedules.limits import Target
 from remote_tune.server.agent import Runner
 from remote_tune.tuning.case import Case
+from remote_tune.tuning.entries import Record
 from remote_tune.tuning.link import Link
-from remote_tune.tuning.records import Record, Records
+from remote_tune.tuning.records import Records
 from remote_tune.workloads.base import Expected
 from tests.support import programs
 from tests.support.boards import stand_in
@@ -200,7 +201,7 @@ def lookup(_):
                 times = []
                 for _ in range(500):
                     started = time.perf_counter()
-                    next(records.ranked(records.find("w", BOARD.devices[0], 1)))
+                    next(records.ranked(records.studies("w")[0]))
                     times.append((time.perf_counter() - started) * 1e6)
                 microseconds[f"{number} trials"] = statistics.median(times)
                 records._db.execute("BEGIN")

@@ -1,20 +1,10 @@
-"""Stock TVM's own tracker, server and MetaSchedule runner, on loopback."""
+"""What one trial costs through stock TVM's tracker, server and runner."""
 
-import socket
 import statistics
-import sys
 import tempfile
 import time
 
-HOST = "127.0.0.1"
-
-
-def start_service(farm, module, *options):
-    with socket.create_server((HOST, 0)) as probe:
-        port = probe.getsockname()[1]
-    address = ("--host", HOST, "--port", port, "--port-end", port + 1)
-    farm.spawn(sys.executable, "-m", f"tvm.exec.{module}", *address, *options).expect("bind to")
-    return port
+from tests.support.stock import HOST, start_service
 
 
 def trial_ms(farm, count):
@@ -23,7 +13,7 @@ def trial_ms(farm, count):
     from tvm import te
     from tvm.s_tir import meta_schedule as ms
 
-    port = start_service(farm, "rpc_tracker")
+    _, port = start_service(farm, "rpc_tracker")
     start_service(farm, "rpc_server", "--tracker", f"{HOST}:{port}", "--key", "stock")
     x = te.placeholder((1024,), name="x")
     function = te.create_prim_func([x, te.compute(x.shape, lambda i: 2 * x[i])])

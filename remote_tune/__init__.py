@@ -21,14 +21,21 @@ if TYPE_CHECKING:
     from remote_tune.protocol.errors import Error, UsageError
     from remote_tune.protocol.program import Buffer, Kernel, Launch, Program, Role
     from remote_tune.protocol.trial import Outcome
+    from remote_tune.report.page import Report, write_report
+    from remote_tune.schedules.own_schedule import Knobs, template
     from remote_tune.tuning.explanation import Explanation, explain
     from remote_tune.tuning.farm import list_boards
     from remote_tune.tuning.job import Interrupted, Progress
+    from remote_tune.tuning.metaschedule import MetaSchedule
     from remote_tune.tuning.pair import LocalPair
-    from remote_tune.tuning.results import Execution, RunResult, TuneResult
+    from remote_tune.tuning.results import Execution, Failure, RunResult, TuneResult
     from remote_tune.tuning.session import Session
+    from remote_tune.workloads.arguments import Argument
+    from remote_tune.workloads.kernel import OpenCLKernel
+    from remote_tune.workloads.kernel_file import load_kernel
 
 __all__ = [
+    "Argument",
     "Board",
     "Buffer",
     "Device",
@@ -36,15 +43,20 @@ __all__ = [
     "Execution",
     "Explanation",
     "Exported",
+    "Failure",
     "Interrupted",
     "Kernel",
+    "Knobs",
     "Launch",
     "LocalPair",
+    "MetaSchedule",
     "Model",
     "ModelResult",
+    "OpenCLKernel",
     "Outcome",
     "Program",
     "Progress",
+    "Report",
     "Role",
     "RunResult",
     "Session",
@@ -54,20 +66,44 @@ __all__ = [
     "explain",
     "export_library",
     "list_boards",
+    "load_kernel",
     "load_model",
     "run_model",
+    "template",
     "tune_model",
+    "write_report",
 ]
 
-_MODULES = (
-    *("protocol.errors", "protocol.devices", "protocol.program", "protocol.trial"),
-    *("tuning.session", "tuning.job", "tuning.explanation"),
-    *("models.graph", "models.loading", "models.running", "export.library"),
-)
+_MODULES = {
+    "export.library": "Exported export_library",
+    "models.graph": "Model",
+    "models.loading": "load_model",
+    "models.running": "ModelResult run_model tune_model",
+    "protocol.devices": "Board Device",
+    "protocol.errors": "Error UsageError",
+    "protocol.program": "Buffer Kernel Launch Program Role",
+    "protocol.trial": "Outcome",
+    "report.page": "Report write_report",
+    "schedules.own_schedule": "Knobs template",
+    "tuning.explanation": "Explanation explain",
+    "tuning.farm": "list_boards",
+    "tuning.job": "Interrupted Progress",
+    "tuning.metaschedule": "MetaSchedule",
+    "tuning.pair": "LocalPair",
+    "tuning.results": "Execution Failure RunResult TuneResult",
+    "tuning.session": "Session",
+    "workloads.arguments": "Argument",
+    "workloads.kernel": "OpenCLKernel",
+    "workloads.kernel_file": "load_kernel",
+}
 
 
 def __getattr__(name: str) -> Any:
-    for path in _MODULES if name in __all__ else ():
-        if hasattr(module := importlib.import_module(f"{__name__}.{path}"), name):
-            return getattr(module, name)
+    for path, names in _MODULES.items():
+        if name in names.split():
+            return getattr(importlib.import_module(f"{__name__}.{path}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -8,11 +8,15 @@ import click
 
 from remote_tune.cli import (
     boards,
+    bridge,
+    completion,
     doctor,
     explain,
     export,
     pack_server,
     profiles,
+    records,
+    report,
     run,
     server,
     token,
@@ -24,7 +28,7 @@ from remote_tune.protocol.version import RELEASE
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
-@click.version_option(RELEASE, prog_name="remote-tune")
+@click.version_option(RELEASE, prog_name=completion.PROGRAM)
 def cli() -> None:
     """Find the fastest correct OpenCL and CPU kernels on ARM Mali boards.
 
@@ -32,8 +36,10 @@ def cli() -> None:
     """
 
 
-COMMANDS = tune, run, export, explain, tracker, token, server, pack_server, boards, profiles, doctor
-for module in COMMANDS:
+for module in (
+    *(tune, run, export, explain, report, records),
+    *(tracker, token, server, pack_server, bridge, boards, profiles, doctor, completion),
+):
     cli.add_command(module.command)
 
 
@@ -47,7 +53,7 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     try:
-        sys.exit(cli.main(prog_name="remote-tune", standalone_mode=False))
+        sys.exit(cli.main(prog_name=completion.PROGRAM, standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         sys.exit(error.exit_code)

@@ -9,7 +9,7 @@ from remote_tune.protocol.errors import UsageError
 
 @click.command("explain")
 @options.workload
-@click.option("--profile", required=True, metavar="PROFILE", help="One of `remote-tune profiles`.")
+@options.profile("--profile", required=True, help="One of `remote-tune profiles`.")
 @options.device
 @options.max_split
 @click.option(

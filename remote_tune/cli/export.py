@@ -10,7 +10,7 @@ from remote_tune.protocol.errors import UsageError
 @click.command("export")
 @options.workload
 @options.where
-@click.option("--profile", metavar="PROFILE", help="Export for a board that is not there.")
+@options.profile("--profile", help="Export for a board that is not there.")
 @click.option("-o", "--output", type=options.output_folder, required=True, metavar="DIR")
 @click.option(
     "--name", default="model", show_default=True, help="Of the library and its functions."
@@ -29,7 +29,7 @@ def command(
     if profile is not None and any(where[flag] for flag in ("key", "simulate", "tracker", "board")):
         raise UsageError("--profile stands in for a board: leave out --key and --simulate")
     if len(subject.workloads) > 1 and not subject.model:
-        raise UsageError("export takes one operator or one model, not a list")
+        raise UsageError("export takes one operator, model or kernel, not a list")
     what = subject.model or subject.workloads[0]
     if profile is not None:
         terms = {"device": where["device"], "threads": where["threads"]}

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
+from click.shell_completion import CompletionItem
 
 from remote_tune.protocol.errors import Error, UsageError
 
@@ -45,6 +47,7 @@ class Subject:
 
     workloads: Sequence["Workload"]
     model: "Model | None" = None
+    device: str | None = None  # the only kind that can run it
 
 
 def read_subject(words: Sequence[str], shapes: Sequence[str], dtype: str | None) -> Subject:
@@ -58,13 +61,35 @@ def read_subject(words: Sequence[str], shapes: Sequence[str], dtype: str | None)
         return Subject(model.workloads, model)
     if shapes or dtype:
         raise UsageError("--shape and --dtype are for models; an operator takes dtype=float16")
+    if path.suffix.lower() == ".toml":
+        from remote_tune.workloads.kernel_file import load_kernel
+
+        return Subject([load_kernel(path)], device="opencl")
     return Subject(read_workloads(words))
+
+
+def complete_workload(context: click.Context, _: object, typed: str) -> list[CompletionItem]:
+    names = () if context.params.get("words") else ("conv2d", "matmul")
+    operators = [CompletionItem(name) for name in names if typed and name.startswith(typed)]
+    return operators or [CompletionItem(typed, "file")]
+
+
+def complete_profile(*context: Any) -> list[str]:
+    from remote_tune.protocol.profiles import profile_names
+
+    return [name for name in profile_names() if name.startswith(context[-1])]
+
+
+def complete_device(*context: Any) -> list[str]:
+    return [name for name in ("opencl", "cpu") if name.startswith(context[-1])]
 
 
 def workload(command: Callable[..., Any]) -> Callable[..., Any]:
     """Gives a command the parameter `subject`."""
 
-    @click.argument("words", metavar="WORKLOAD", nargs=-1, required=True)
+    @click.argument(
+        "words", metavar="WORKLOAD", nargs=-1, required=True, shell_complete=complete_workload
+    )
     @click.option(
         "--shape", multiple=True, metavar="NAME=1x3x224x224", help="Fix a model's open dimensions."
     )
@@ -75,11 +100,14 @@ def workload(command: Callable[..., Any]) -> Callable[..., Any]:
     )
     @functools.wraps(command)
     def reading(words: Sequence[str], shape: Sequence[str], dtype: str | None, **rest: Any) -> Any:
-        return command(read_subject(words, shape, dtype), **rest)
+        subject = read_subject(words, shape, dtype)
+        return command(subject, **rest | {"device": rest["device"] or subject.device})
 
     return reading
 
 
+profile = functools.partial(click.option, metavar="PROFILE", shell_complete=complete_profile)
+studies = click.argument("ids", metavar="[ID]...", nargs=-1, type=int)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 max_split = click.option(
     "--max-split", type=int, metavar="N", help="The largest per-thread factor; 16 on a Mali."
@@ -94,7 +122,12 @@ tracker = together(
     click.option("--token", metavar="TOKEN", help="Default: REMOTE_TUNE_TOKEN, or this machine's."),
 )
 device = together(
-    click.option("--device", metavar="DEVICE", help="opencl or cpu; or opencl:1, cpu:little."),
+    click.option(
+        "--device",
+        metavar="DEVICE",
+        help="opencl or cpu; or opencl:1, cpu:little.",
+        shell_complete=complete_device,
+    ),
     click.option("--threads", type=int, metavar="N", help="CPU threads. Default: one a core."),
 )
 where = together(
@@ -105,17 +138,23 @@ where = together(
     click.option(
         "--board", metavar="NAME", help="Use only boards like this one, if a key has several kinds."
     ),
-    click.option("--simulate", metavar="PROFILE", help="Use this machine under a board's limits."),
+    profile("--simulate", help="Use this machine under a board's limits."),
     device,
     click.option(
         "--priority", type=int, default=0, metavar="N", help="Higher goes first on shared boards."
     ),
 )
+output_file = click.Path(dir_okay=False, path_type=Path)
 output_folder = click.Path(file_okay=False, path_type=Path)
 
 
 def notice(text: str) -> None:
     click.echo(text, err=True)
+
+
+def start_log(log: logging.Logger, silent: bool = False) -> None:
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S", level=logging.ERROR)
+    log.setLevel(logging.ERROR if silent else logging.INFO)
 
 
 def show(result: Any, as_json: bool) -> None:

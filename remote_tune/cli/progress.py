@@ -6,13 +6,14 @@ import time
 import rich.console
 import rich.progress
 
+from remote_tune.tuning.cards import counted
 from remote_tune.tuning.job import Progress
 
 LINE_EVERY_S = 10.0
 
 
 def describe(progress: Progress) -> str:
-    parts = [f"{progress.trials} trials"]
+    parts = [counted(progress.trials, "trial")]
     if progress.failures:
         parts.append(f"{progress.failures} failed")
     if progress.best_ms:

@@ -28,9 +28,8 @@ def command(
 
     Example: remote-tune run matmul a=64x64 b=64x64 --input a=a.npy --output c.npy
     """
-    from remote_tune.tuning.case import checked_arrays
     from remote_tune.tuning.session import Session
-    from remote_tune.workloads.arrays import named_paths, read_array, write_array
+    from remote_tune.workloads.arrays import checked_arrays, named_paths, read_array, write_array
 
     model, refusals = subject.model, options.Refusals()
     if not model and len(subject.workloads) > 1 and (inputs or outputs):

@@ -2,6 +2,7 @@ import sys
 
 import click
 
+from remote_tune.cli import options
 from remote_tune.protocol.address import DEFAULT_PORT, Address
 from remote_tune.protocol.errors import UsageError
 
@@ -36,7 +37,6 @@ def command(
     Example: remote-tune tracker --host 0.0.0.0
     """
     import asyncio
-    import logging
 
     from remote_tune.protocol.folders import tracker_folder
     from remote_tune.tracker import daemon, invitation
@@ -45,8 +45,7 @@ def command(
 
     if port_end is not None and port_end <= port:
         raise UsageError("--port-end must be above --port")
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S", level=logging.ERROR)
-    log.setLevel(logging.ERROR if silent else logging.INFO)
+    options.start_log(log, silent)
     if no_fork:
         log.info("--no-fork is not needed: this tracker never forks")
     identity, host = Identity(tracker_folder()), host.strip().strip("[]")

@@ -33,8 +33,7 @@ STARTED = time.monotonic()
 @click.option(
     "--builders",
     metavar="N|URL",
-    default="auto",
-    help="Local processes, or a Dask scheduler at tcp://...",
+    help="Local processes, or a Dask scheduler at tcp://... Default: one a core, at most 4.",
 )
 @click.option("--timings", is_flag=True, help="Show where the wall time went.")
 @options.as_json
@@ -51,8 +50,8 @@ def command(
 ) -> int:
     """Search for the fastest correct schedule, and record every trial.
 
-    WORKLOAD is conv2d or matmul with its options, a .txt list of them, or an .onnx or .tflite
-    model.
+    WORKLOAD is conv2d or matmul with its options, a .txt list of them, an .onnx or .tflite
+    model, or a .toml file that describes your own OpenCL kernel.
 
     Example: remote-tune tune conv2d input=1x64x56x56 weight=64x64x3x3 pad=1 --key rk3399
     """
@@ -62,6 +61,8 @@ def command(
     from remote_tune.tuning.session import Session
 
     refusals, display = options.Refusals(), Display()
+    if where["builders"] is None and subject.device is None:
+        where["builders"] = "auto"  # starts them now; a kernel's own source needs none
     with Session(**where, notify=display.notice) as session:
         if model := subject.model:
             from remote_tune.models.running import run_model, tune_model

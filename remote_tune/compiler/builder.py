@@ -1,20 +1,19 @@
-"""Collects buffers and kernels into a Program."""
+"""Collects buffers and kernels into a Program. TVM is loaded only once a kernel needs it."""
 
 import contextlib
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import tvm_ffi
-
-from remote_tune.compiler import lowering, toolchain
-from remote_tune.compiler.kernel import KernelWriter
-from remote_tune.compiler.targets import target_for
+from remote_tune.compiler import toolchain
 from remote_tune.compiler.tensor import Tensor
 from remote_tune.protocol.devices import Device
 from remote_tune.protocol.mali import SAFE_GROUP
 from remote_tune.protocol.program import Buffer, Kernel, Launch, Program, Role
+
+if TYPE_CHECKING:
+    from remote_tune.compiler.kernel import KernelWriter
 
 CACHED_KERNELS = 256
 
@@ -43,6 +42,7 @@ class ProgramBuilder:
         self.device, self.threads = device, threads
         self.label = ""  # given to the launches that follow
         self.objects: dict[str, bytes] = {}
+        self._functions: dict[str, Any] = {}
         self._buffers: dict[str, Buffer] = {}
         self._kernels: dict[str, Kernel] = {}
         self._launches: list[Launch] = []
@@ -59,7 +59,9 @@ class ProgramBuilder:
     @contextlib.contextmanager
     def kernel(
         self, stem: str, dtype: str, operations: int, setup: bool = False
-    ) -> Iterator[KernelWriter]:
+    ) -> Iterator["KernelWriter"]:
+        from remote_tune.compiler.kernel import KernelWriter
+
         writer = KernelWriter(self.device, dtype, self.threads)
         yield writer
         function = writer.function()
@@ -88,6 +90,11 @@ class ProgramBuilder:
         buffers, kernels = tuple(self._buffers.values()), tuple(self._kernels.values())
         return Program(buffers, kernels, tuple(launches), library)
 
+    def listing(self) -> str:
+        """The kernels to read: OpenCL C, or for a CPU the TVMScript that LLVM was given."""
+        scripts = (f"# {name}\n{function.script()}\n" for name, function in self._functions.items())
+        return "\n".join(scripts) or self.program().source
+
     def _add(
         self,
         function: Any,
@@ -98,11 +105,17 @@ class ProgramBuilder:
         setup: bool,
         group: Sequence[int] | None,
     ) -> None:
+        import tvm_ffi
+
+        from remote_tune.compiler import lowering
+        from remote_tune.compiler.targets import target_for
+
         target, names = target_for(self.device), [tensor.name for tensor in tensors]
         content = tvm_ffi.structural_hash(function) % 2**64
         key = (self.device, stem, content, *(tensor.hint for tensor in tensors))
         if self.device.cpu:
             name = f"{stem}_{content:016x}"
+            self._functions[name] = function
             self.objects[name] = _cached(
                 key, lambda: lowering.cpu_object(function, name, target, scheduled)
             )

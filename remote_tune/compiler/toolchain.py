@@ -34,16 +34,17 @@ def zig(*arguments: str, folder: Path) -> None:
 
 
 @functools.cache
-def runtime_object(arch: str) -> bytes:
+def c_object(arch: str, source: str) -> bytes:
+    """One of our own C files, compiled."""
     flags = (*C_TARGETS[arch], *C_FLAGS)
-    sources = b"".join(path.read_bytes() for path in sorted(C_FOLDER.glob("runtime.*")))
+    sources = b"".join(path.read_bytes() for path in sorted(C_FOLDER.iterdir()))
     path = (
-        cache_folder() / f"runtime-{hashlib.sha256(sources + repr(flags).encode()).hexdigest()}.o"
+        cache_folder() / f"{source}-{hashlib.sha256(sources + repr(flags).encode()).hexdigest()}.o"
     )
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as name:
-            zig("cc", *flags, "-c", str(C_FOLDER / "runtime.c"), "-o", "o.o", folder=Path(name))
+            zig("cc", *flags, "-c", str(C_FOLDER / source), "-o", "o.o", folder=Path(name))
             (Path(name) / "o.o").replace(path)
     return path.read_bytes()
 
@@ -59,7 +60,7 @@ def link(arch: str, objects: Sequence[bytes]) -> bytes:
     """A shared object for a server's worker, whose process supplies libc."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        inputs = write_objects([runtime_object(arch), *objects], folder)
+        inputs = write_objects([c_object(arch, "runtime.c"), *objects], folder)
         options = ("-shared", "-Bsymbolic", "--strip-debug", "--threads=1", "-z", "noexecstack")
         zig("ld.lld", *options, *inputs, "-o", "kernels.so", folder=folder)
         return (folder / "kernels.so").read_bytes()

@@ -138,7 +138,7 @@ def _link(
     if target.device.cpu:
         parts = [
             "cpu.c",
-            *toolchain.write_objects([toolchain.runtime_object(arch), *objects], work),
+            *toolchain.write_objects([toolchain.c_object(arch, "runtime.c"), *objects], work),
         ]
     flags = (*toolchain.C_TARGETS[arch], *toolchain.C_FLAGS, f"-DLIBRARY_NAME={name}")
     linking = ("-shared", "-s", f"-Wl,--version-script=symbols,-soname,lib{name}.so,-z,defs")

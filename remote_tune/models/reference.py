@@ -1,31 +1,10 @@
 """A model's right answer, on this machine: NumPy for tuned layers, TVM unscheduled for the rest."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
 
-import numpy as np
-import tvm
-import tvm_ffi
-
+from remote_tune.compiler.functions import evaluate
 from remote_tune.models.graph import GenericLayer, Model, Value
 from remote_tune.workloads.base import Array
-
-_built: dict[int, Any] = {}
-
-
-def evaluate(layer: GenericLayer, arrays: Sequence[Any]) -> list[Array]:
-    function = layer.function.with_attr("global_symbol", "main").without_attr("tirx.is_scheduled")
-    key = tvm_ffi.structural_hash(function)
-    if key not in _built:
-        _built[key] = tvm.tirx.build(function, "llvm")
-    blanks = [np.zeros(value.shape, value.dtype) for value in layer.outputs]
-    tensors = [
-        tvm.runtime.tensor(np.reshape(array, [int(size) for size in parameter.shape]))
-        for array, parameter in zip([*arrays, *blanks], function.params, strict=True)
-    ]
-    _built[key](*tensors)
-    results = zip(tensors[len(arrays) :], layer.outputs, strict=True)
-    return [tensor.numpy().reshape(value.shape) for tensor, value in results]
 
 
 def answer(model: Model, inputs: Mapping[str, Array]) -> dict[str, Array]:
@@ -41,7 +20,7 @@ def answer(model: Model, inputs: Mapping[str, Array]) -> dict[str, Array]:
 
     for layer in model.layers:
         if isinstance(layer, GenericLayer):
-            results = evaluate(layer, [read(value) for value in layer.inputs])
+            results = evaluate(layer.function, [*map(read, layer.inputs)], layer.outputs)
             known |= {value.name: x for value, x in zip(layer.outputs, results, strict=True)}
         else:
             given = {name: read(value) for name, value in layer.tensors.items() if name != "output"}

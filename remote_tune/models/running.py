@@ -1,5 +1,6 @@
 """Tuning a model's layers, and running it whole."""
 
+import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,10 +15,13 @@ from remote_tune.protocol.errors import Error
 from remote_tune.schedules.candidates import Candidates
 from remote_tune.schedules.limits import Target
 from remote_tune.tuning import history
-from remote_tune.tuning.case import checked_arrays, run_limit_s
+from remote_tune.tuning.cards import Card, Rows, html_table
+from remote_tune.tuning.case import run_limit_s
+from remote_tune.tuning.entries import ModelRun
 from remote_tune.tuning.records import Records
 from remote_tune.tuning.results import TuneResult, device_fields, figure, target_text
 from remote_tune.tuning.session import Session
+from remote_tune.workloads.arrays import checked_arrays
 from remote_tune.workloads.base import Array
 
 # The largest error that passes, as a share of the largest right value.
@@ -35,7 +39,7 @@ class LayerTime:
 
 
 @dataclass(frozen=True)
-class ModelResult:
+class ModelResult(Card):
     """A whole model's checked outputs."""
 
     model: Model
@@ -59,20 +63,26 @@ class ModelResult:
             ],
         }
 
-    def __str__(self) -> str:
+    def card(self) -> tuple[str, Rows]:
         against = "the float32 model" if self.model.original else "the reference"
-        return "\n".join(
-            [
-                f"{'ms':>9} {'share':>6}  {'schedule':9}layer",
-                *(f"{r.time_ms:9.3f} {r.share:6.1%}  {r.schedule:9}{r.layer}" for r in self.layers),
-                "",
-                self.model.name,
-                f"  device    {target_text(self.target)}",
-                f"  latency   {self.latency_ms:.4g} ms, end to end",
-                f"  error     {self.error:.2g} of the largest output, against {against}",
-                *(f"  note      {note}" for note in self.model.notes),
-            ]
-        )
+        return self.model.name, [
+            ("device", target_text(self.target)),
+            ("latency", f"{self.latency_ms:.4g} ms, end to end"),
+            ("error", f"{self.error:.2g} of the largest output, against {against}"),
+            *(("note", note) for note in self.model.notes),
+        ]
+
+    def __str__(self) -> str:
+        lines = (f"{ms:>9} {share:>6}  {how:9}{layer}" for ms, share, how, layer in self._table())
+        return "\n".join([*lines, "", super().__str__()])
+
+    def _repr_html_(self) -> str:
+        headings, *rows = self._table()
+        return super()._repr_html_() + html_table(rows, headings)
+
+    def _table(self) -> list[tuple[str, str, str, str]]:
+        rows = ((f"{r.time_ms:.3f}", f"{r.share:.1%}", r.schedule, r.layer) for r in self.layers)
+        return [("ms", "share", "schedule", "layer"), *rows]
 
 
 def assemble_best(model: Model, target: Target) -> Assembly:
@@ -110,6 +120,12 @@ def run_model(
         LayerTime(str(layer), time_ms, time_ms / sum(times), schedule)
         for layer, time_ms, schedule in zip(model.layers, times, assembly.schedules, strict=True)
     )
+    # Two models may share a file's name, and one file may be given other shapes.
+    form = hashlib.sha256(repr([model.tensors, *(r.layer for r in rows)]).encode()).hexdigest()
+    with Records() as records:
+        study = records.study(f"model {model.name} {form[:12]}", session.device, session.threads)
+        layers = tuple((row.layer, row.time_ms, row.schedule) for row in rows)
+        records.set_model_run(study, ModelRun(done.latency_ms, layers))
     return ModelResult(model, session.target, done.latency_ms, done.outputs, errors[worst], rows)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import tvm
 from tvm import relax, te
 
-from remote_tune.models import reference
+from remote_tune.compiler.functions import evaluate
 from remote_tune.models.files import one_line
 from remote_tune.models.graph import GenericLayer, Value
 from remote_tune.workloads.base import Array
@@ -148,7 +148,7 @@ class Tracer:
             if not constant:
                 self.steps.append(layer)
                 return result
-            arrays = reference.evaluate(layer, [tensor.data for tensor in tensors])
+            arrays = evaluate(layer.function, [tensor.data for tensor in tensors], layer.outputs)
             folded = tuple(self.new(x.shape, x.dtype.name, x) for x in arrays)
             return folded if isinstance(result, tuple) else folded[0]
         if label:

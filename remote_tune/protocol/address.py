@@ -16,15 +16,15 @@ class Address:
     port: int = DEFAULT_PORT
 
     @classmethod
-    def find(cls, given: str | None) -> "Address":
+    def find(cls, given: str | None, port: int = DEFAULT_PORT) -> "Address":
         """The address given, else the environment's, else this machine's."""
         text = (given or os.environ.get(TRACKER_VARIABLE, "")).strip()
         if not text:
             return cls()
         match = re.fullmatch(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]+))(?::([0-9]{1,5}))?", text)
-        if not match or not 0 < int(match[3] or DEFAULT_PORT) < 65536:
-            raise UsageError(f"the tracker's address {text!r} should look like 192.168.1.10:9190")
-        return cls(match[1] or match[2], int(match[3] or DEFAULT_PORT))
+        if not match or not 0 < int(match[3] or port) < 65536:
+            raise UsageError(f"the address {text!r} should look like 192.168.1.10:9190")
+        return cls(match[1] or match[2], int(match[3] or port))
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"

@@ -84,7 +84,7 @@ class Measurement:
     message: str = ""
     samples_ms: tuple[float, ...] = ()
     launches: tuple[LaunchReport, ...] = ()
-    refused_group: int = 0  # a work-group size that did not fit
+    refused_group: int = 0  # the smallest work-group size that is known not to fit
 
     @property
     def latency_ms(self) -> float | None:

@@ -8,9 +8,9 @@ import numpy as np
 from remote_tune.protocol.mali import Family
 from remote_tune.schedules.limits import Limits
 from remote_tune.search.space import Column, Config, Formula, Space
+from remote_tune.workloads.kernel import GROUP_NAMES
 
 GROUP_SIDES = sorted({odd << shift for odd in (1, 3, 5, 7) for shift in range(11)} | {37, 49})
-GROUP_KNOBS = ("group_x", "group_y")
 MAX_IDLE = 0.25
 
 
@@ -44,11 +44,25 @@ def bound_tiles(space: Space, limits: Limits, axes: Mapping[str, int]) -> None:
     )
 
 
+def bound_group(space: Space, limits: Limits) -> None:
+    space.bound(
+        f"work-group <= {limits.max_group}",
+        "the device's limit, or 64 where no driver can be asked for each kernel's own",
+        lambda group: group <= limits.max_group,
+    )
+
+
+def group_appeal(group: Column, x: Any, y: Any) -> Column:
+    # Published winners on Mali have 16 to 64 work-items, and no kernel is refused at that size.
+    size = 1 - 0.03 * np.abs(np.log2(group / 32)) - 0.1 * (group > 64)
+    return size * (1 - 0.005 * np.abs(np.log2(x / y)))
+
+
 def add_groups(space: Space, limits: Limits, items_x: Formula, items_y: Formula) -> None:
     """Add the work-group knobs, given the work-items along each axis of the launch."""
     space.feature("items_x", items_x)
     space.feature("items_y", items_y)
-    for knob, axis, most in zip(GROUP_KNOBS, "xy", limits.max_item_sizes, strict=False):
+    for knob, axis, most in zip(GROUP_NAMES, "xy", limits.max_item_sizes, strict=False):
         space.knob(knob, [side for side in GROUP_SIDES if side <= 1024])
         side, items = space.columns[knob], space.columns[f"items_{axis}"]
         rounds_well = (side & (side - 1) == 0) & (-items % side <= MAX_IDLE * items)
@@ -59,11 +73,7 @@ def add_groups(space: Space, limits: Limits, items_x: Formula, items_y: Formula)
             (side <= most) & ((items % side == 0) | rounds_well),
         )
     space.feature("group", lambda group_x, group_y: group_x * group_y)
-    space.bound(
-        f"work-group <= {limits.max_group}",
-        "the device's limit, or 64 where no driver can be asked for each kernel's own",
-        lambda group: group <= limits.max_group,
-    )
+    bound_group(space, limits)
     space.feature(
         "groups",
         lambda items_x, items_y, group_x, group_y: (
@@ -83,10 +93,8 @@ def group_speed(space: Space, limits: Limits, layers: int) -> Column:
     if limits.mali:
         warp = {Family.MIDGARD: 4, Family.BIFROST: 8}.get(limits.mali.family, 16)
     full_warps = group / (ceil_div(group, warp) * warp)
-    # Published winners on Mali have 16 to 64 work-items, and no kernel is refused at that size.
-    size = 1 - 0.03 * np.abs(np.log2(group / 32)) - 0.1 * (group > 64)
-    squareness = 1 - 0.005 * np.abs(np.log2(space.columns["group_x"] / space.columns["group_y"]))
-    return space.columns["busy"] * balance * full_warps * size * squareness
+    appeal = group_appeal(group, space.columns["group_x"], space.columns["group_y"])
+    return space.columns["busy"] * balance * full_warps * appeal
 
 
 def group_of(config: Config) -> tuple[int, int, int] | None:

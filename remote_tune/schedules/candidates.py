@@ -3,26 +3,23 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
+from remote_tune.compiler.builder import ProgramBuilder
 from remote_tune.protocol.errors import Error
 from remote_tune.protocol.program import Program
-from remote_tune.schedules.bounds import GROUP_KNOBS
 from remote_tune.schedules.limits import Limits, Target
 from remote_tune.schedules.registry import TEMPLATES
 from remote_tune.schedules.template import Template
 from remote_tune.search.space import Config, Space
 from remote_tune.workloads.base import Workload
-
-if TYPE_CHECKING:
-    from remote_tune.compiler.builder import ProgramBuilder
+from remote_tune.workloads.kernel import GROUP_NAMES, OpenCLKernel
 
 
 def limits_for(workload: Workload, target: Target) -> Limits:
-    return Limits.of(target, next(t.dtype for t in workload.tensors if t.is_result))
+    return Limits.of(target, workload.results[0].dtype)
 
 
 @dataclass(frozen=True)
@@ -36,14 +33,16 @@ class Candidate:
 
     def describe(self) -> str:
         limits = limits_for(self.workload, self.target)
-        return f"{self.template.name}: {self.template.describe(self.workload, limits, self.config)}"
+        words = self.template.describe(self.workload, limits, self.config)
+        return f"{self.template.name}: {words}" if self.template.has_rivals else words
 
     def build(self) -> Program:
         return self.emit().program()
 
-    def emit(self) -> "ProgramBuilder":
-        from remote_tune.compiler.builder import ProgramBuilder  # TVM takes a second to import
+    def listing(self) -> str:
+        return self.emit().listing()
 
+    def emit(self) -> ProgramBuilder:
         builder = ProgramBuilder(self.target.device, self.target.threads)
         tensors = {t.name: builder.declare(t, t.name) for t in self.workload.tensors}
         limits = limits_for(self.workload, self.target)
@@ -62,22 +61,34 @@ class Candidates:
         ]
         self._starts = np.cumsum([0, *(len(space) for _, space in self.spaces)])
         if not len(self):
+            last = next((space.emptied_by for _, space in self.spaces), None)
             raise Error(
                 f"no schedule for `{workload}` is within the bounds on {target.device.name}"
+                + (f": none passes `{last.name}` ({last.reason})" if last else "")
             )
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
     def __getitem__(self, row: int) -> Candidate:
+        template, space, own_row = self._locate(row)
+        return Candidate(self.workload, self.target, template, space.config(own_row))
+
+    def _locate(self, row: int) -> tuple[Template, Space, int]:
         number = int(np.searchsorted(self._starts, row, "right")) - 1
-        template, space = self.spaces[number]
-        config = space.config(row - self._starts[number])
-        return Candidate(self.workload, self.target, template, config)
+        return *self.spaces[number], row - int(self._starts[number])
 
     @cached_property
     def default(self) -> int:
         return int(np.argmax(self.prior))
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        """The largest work-group and the most outputs a thread; 0 where there is no such bound."""
+        limits = self.limits
+        if isinstance(self.workload, OpenCLKernel):
+            return limits.legal_group, 0
+        return limits.max_group if limits.opencl else 0, limits.max_outputs
 
     @cached_property
     def prior(self) -> NDArray[np.float32]:
@@ -114,13 +125,28 @@ class Candidates:
                 return None if row is None else int(start) + row
         return None
 
-    def regrouped(self, row: int, count: int) -> list[int]:
-        """The same kernel in other work-group sizes, which cost the driver no new compile."""
-        same = ~np.isnan(group := self.column("group"))
-        for name in (name for name in self.knob_names if name not in GROUP_KNOBS):
+    def same_kernel(self, row: int) -> NDArray[np.bool_]:
+        """The rows that differ from one in their work-group alone."""
+        same = np.ones(len(self), bool)
+        for name in (name for name in self.knob_names if name not in GROUP_NAMES):
             column = np.nan_to_num(self.column(name))
             same &= column == column[row]
-        rows = np.flatnonzero(same)
+        return same
+
+    def as_heavy(self, row: int) -> NDArray[np.bool_]:
+        """The rows whose kernels hold as much in registers as one's, as far as that is known."""
+        outputs = self.column("outputs")
+        return self.same_kernel(row) if np.isnan(outputs[row]) else outputs >= outputs[row]
+
+    def extent(self, row: int, name: str) -> int:
+        """One row's `group` or `outputs`; 0 if its template has none."""
+        _, space, own_row = self._locate(row)
+        return int(space.columns[name][own_row]) if name in space.columns else 0
+
+    def regrouped(self, row: int, count: int) -> list[int]:
+        """The same kernel in other work-group sizes, which cost the driver no new compile."""
+        group = self.column("group")
+        rows = np.flatnonzero(self.same_kernel(row) & ~np.isnan(group))
         rows = rows[np.argsort(-self.prior[rows], kind="stable")]
         # The likeliest shape for each order of size, so that the trials differ.
         _, firsts = np.unique(np.log2(group[rows]).round(), return_index=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from remote_tune.protocol.devices import Device, Kind
+from remote_tune.protocol.devices import Device, Kind, OpenCLInfo
 from remote_tune.protocol.errors import UsageError
 from remote_tune.protocol.mali import SAFE_GROUP, Family, Mali, mali_of
 
@@ -35,10 +35,18 @@ class Limits:
     itemsize: int  # of the type that is computed in
     max_split: int
     max_outputs: int
-    max_group: int = 1
-    max_item_sizes: tuple[int, ...] = ()
+    legal_group: int = 1
+    opencl: OpenCLInfo | None = None
     mali: Mali | None = None
     arch: str = ""  # of a CPU
+
+    @property
+    def max_group(self) -> int:
+        return min(self.legal_group, MAX_USEFUL_GROUP)
+
+    @property
+    def max_item_sizes(self) -> tuple[int, ...]:
+        return self.opencl.max_item_sizes if self.opencl else ()
 
     @classmethod
     def of(cls, target: Target, dtype: str) -> "Limits":
@@ -55,7 +63,7 @@ class Limits:
 
         info, mali = device.opencl, mali_of(device)
         assert info
-        group = min(info.max_group, MAX_USEFUL_GROUP)
+        group = info.max_group
         if not target.present or (mali and mali.family is Family.UNKNOWN):
             group = min(group, SAFE_GROUP)
         if mali:
@@ -70,7 +78,6 @@ class Limits:
             registers = 16 if info.float_lanes == 8 else 32
             split, outputs = 64, registers * lanes
         units, split = info.compute_units, target.max_split or split
-        sides = info.max_item_sizes
         return cls(
-            Kind.OPENCL, units, lanes, registers, itemsize, split, outputs, group, sides, mali
+            Kind.OPENCL, units, lanes, registers, itemsize, split, outputs, group, info, mali
         )

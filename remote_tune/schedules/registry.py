@@ -4,10 +4,12 @@ from remote_tune.schedules.conv2d import DirectConv2d, PointwiseConv2d
 from remote_tune.schedules.depthwise import Depthwise
 from remote_tune.schedules.dot import DotProducts
 from remote_tune.schedules.matmul import TiledMatmul
+from remote_tune.schedules.own_kernel import OwnKernel
+from remote_tune.schedules.own_schedule import OwnSchedule
 from remote_tune.schedules.template import Template
 from remote_tune.schedules.winograd import Winograd
 
-TEMPLATES: list[Template] = [
+BUILT_IN: list[Template] = [
     DirectConv2d(),
     PointwiseConv2d(),
     Depthwise(),
@@ -16,3 +18,4 @@ TEMPLATES: list[Template] = [
     TiledMatmul(),
     DotProducts(),
 ]
+TEMPLATES = [*BUILT_IN, OwnKernel(), OwnSchedule()]

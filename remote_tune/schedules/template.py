@@ -22,6 +22,8 @@ class Template(ABC):
     # Raise it when a configuration comes to mean another Program. Older records are then kept,
     # but no longer used.
     revision: int = 1
+    has_rivals: bool = True  # otherwise its name tells a user nothing
+    uses_tvm: bool = True  # otherwise it is built at once, in the job's own process
 
     @abstractmethod
     def applies(self, workload: Workload, limits: Limits) -> bool: ...
@@ -40,6 +42,10 @@ class Template(ABC):
         tensors: Tensors,
     ) -> None:
         """Add the kernels that compute the workload's tensors."""
+
+    def admits(self, workload: Any, config: Config) -> bool:
+        """Whether a configuration on record may still be used."""
+        return True
 
     def describe(self, workload: Any, limits: Limits, config: Config) -> str:
         return ", ".join(f"{name}={value}" for name, value in config.items())

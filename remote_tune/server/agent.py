@@ -21,6 +21,7 @@ from remote_tune.protocol.messages import BoardHello, FromBoard, ToBoard
 from remote_tune.protocol.tokens import Token
 from remote_tune.protocol.trial import Result, Tensor, Trial
 from remote_tune.server import sensors
+from remote_tune.server.process import WorkerLost
 
 log = logging.getLogger("rpc_server")
 
@@ -111,7 +112,8 @@ class Agent:
         self._stopped.set()
         self._trials.put(None)
         if conversation := self._conversation:
-            conversation.send(FromBoard(goodbye=True)).wait(0.5)
+            if not isinstance(self._fault, WorkerLost):  # a bridged board did go down
+                conversation.send(FromBoard(goodbye=True)).wait(0.5)
             conversation.close()
 
     def _greet(self, channel: Channel) -> Conversation[ToBoard]:

@@ -117,6 +117,11 @@ class Driver:
     def local_memory_used(self, compiled: Any) -> int:
         return compiled.get_work_group_info(cl.kernel_work_group_info.LOCAL_MEM_SIZE, self.device)
 
+    def required_group(self, compiled: Any) -> Size:
+        """Zeros, unless the kernel has reqd_work_group_size."""
+        info = cl.kernel_work_group_info.COMPILE_WORK_GROUP_SIZE
+        return tuple(compiled.get_work_group_info(info, self.device))
+
     def enqueue(self, kernel: Kernel, compiled: Any, size: Size, local: Size, offset: Size) -> Any:
         start = offset if any(offset) else None
         return cl.enqueue_nd_range_kernel(self.queue, compiled, size, local, start)

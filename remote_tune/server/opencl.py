@@ -71,6 +71,13 @@ class OpenCLBackend:
                 f"not launched: {launch.kernel} needs {used} bytes of local memory, "
                 f"and the device has {info.local_memory_bytes}",
             )
+        required = self._driver.required_group(compiled)
+        if any(required) and required != (*local, 1, 1)[:3]:
+            raise ProgramFailure(
+                Outcome.OUT_OF_RESOURCES,
+                f"not launched: {launch.kernel} has reqd_work_group_size {_sides(required)}, and "
+                f"was given {_sides(local)}: set local to match",
+            )
         fitting = geometry.shrink(local, limit, info.max_item_sizes)
         if fitting != local and not launch.flexible:
             raise ProgramFailure(
@@ -78,7 +85,7 @@ class OpenCLBackend:
                 f"not launched: {launch.kernel} has work-groups of {_sides(local)} = "
                 f"{math.prod(local)}, and its limit is {limit} (at most "
                 f"{_sides(info.max_item_sizes)}); a split of {_sides(fitting)} would fit",
-                refused_group=math.prod(local) if math.prod(local) > limit else 0,
+                refused_group=limit + 1 if math.prod(local) > limit else 0,
             )
         return fitting
 

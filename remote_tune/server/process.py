@@ -12,16 +12,20 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from remote_tune.protocol import wire
+from remote_tune.protocol.blobs import Blob
 from remote_tune.protocol.lifeline import python_command
 from remote_tune.protocol.messages import FromWorker, ToWorker
 from remote_tune.protocol.tokens import TOKEN_VARIABLE
-from remote_tune.protocol.trial import Measurement, Outcome
+from remote_tune.protocol.trial import Measurement, Outcome, Result, Timing, Trial
+from remote_tune.server.backend import BUILDING, RUNNING
 from remote_tune.server.sysfs import text
 
 POLL_S = 0.1
 LOG_TAIL_BYTES = 600
 
 WORKER = "from remote_tune.server.worker import main; main()"
+
+Outputs = dict[str, bytes]
 
 
 class WorkerLost(Exception):
@@ -32,7 +36,11 @@ class WorkerLost(Exception):
 
 class WorkerProcess:
     def __init__(
-        self, settings: Mapping[str, object], environment: Mapping[str, str], max_bytes: int
+        self,
+        settings: Mapping[str, object],
+        environment: Mapping[str, str],
+        max_bytes: int,
+        code: str = WORKER,
     ) -> None:
         self._max_bytes = max_bytes
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (closed by stop)
@@ -42,7 +50,7 @@ class WorkerProcess:
         variables.pop(TOKEN_VARIABLE, None)
         with theirs:
             self._process = subprocess.Popen(
-                python_command(WORKER, arguments),
+                python_command(code, arguments),
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
@@ -57,7 +65,24 @@ class WorkerProcess:
         pages = text(Path(f"/proc/{self._process.pid}/statm")).split()[1:2]
         return int(pages[0]) * os.sysconf("SC_PAGE_SIZE") if pages else 0
 
-    def send(self, request: ToWorker) -> None:
+    def run(
+        self, trial: Trial, blobs: Mapping[str, Blob], limits: Timing
+    ) -> tuple[Result, Outputs]:
+        paths = [f"/proc/{os.getpid()}/fd/{blob.file.fileno()}" for blob in blobs.values()]
+        self._send(ToWorker(trial, tuple(blobs), tuple(paths)))
+        phase = BUILDING
+        while True:
+            limit_s = limits.run_limit_s if phase == RUNNING else limits.build_limit_s
+            message = self.receive(limit_s, phase)
+            if message.result:
+                outputs = {
+                    tensor.name: self._receive_bytes(limits.build_limit_s, BUILDING)
+                    for tensor in message.result.outputs
+                }
+                return message.result, outputs
+            phase = message.phase
+
+    def _send(self, request: ToWorker) -> None:
         self._log.truncate(0)
         try:
             self._connection.send_bytes(wire.dumps(request))
@@ -65,9 +90,9 @@ class WorkerProcess:
             raise self._death() from None
 
     def receive(self, limit_s: float, doing: str) -> FromWorker:
-        return wire.loads(FromWorker, self.receive_bytes(limit_s, doing))
+        return wire.loads(FromWorker, self._receive_bytes(limit_s, doing))
 
-    def receive_bytes(self, limit_s: float, doing: str) -> bytes:
+    def _receive_bytes(self, limit_s: float, doing: str) -> bytes:
         waited_s, last = 0.0, time.monotonic()
         try:
             while not self._connection.poll(POLL_S):

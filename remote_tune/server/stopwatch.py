@@ -5,7 +5,7 @@ import math
 import statistics
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from remote_tune.protocol.program import Buffer, Program, Role
@@ -16,6 +16,7 @@ from remote_tune.server.backend import (
     RUNNING,
     Announce,
     Backend,
+    Bytes,
     Executable,
     Memory,
     ProgramFailure,
@@ -28,7 +29,15 @@ LONG_RUN_MS = 20.0  # cold caches do not explain a first run that is this slow
 @dataclass
 class Entrant:
     executable: Executable
-    samples_ms: list[float] = field(default_factory=list)
+    in_place: list[tuple[Memory, Bytes]]
+    samples_ms: list[float]
+
+    def sample(self) -> float:
+        """Each run starts from the same values: a sort is quicker on what it has sorted."""
+        for memory, given in self.in_place:
+            with memory.mapped() as guarded:
+                verification.contents(guarded)[:] = given
+        return self.executable.sample()
 
     def is_settled(self, timing: Timing) -> bool:
         samples = self.samples_ms
@@ -96,7 +105,9 @@ class Stopwatch:
                 if keep_outputs and buffer.name in trial.fetch:
                     self.outputs[buffer.name] = actual.tobytes()
         hopeless = first_ms > max(LONG_RUN_MS, trial.timing.cutoff_ms or math.inf)
-        return Entrant(executable, [first_ms] if hopeless or not trial.timing.min_samples else [])
+        in_place = [(memory[b.name], given[b.name]) for b in buffers if b.role is Role.INOUT]
+        samples = [first_ms] if hopeless or not trial.timing.min_samples else []
+        return Entrant(executable, in_place, samples)
 
     def _memory(self, buffer: Buffer) -> Memory:
         if buffer.role is Role.SCRATCH:
@@ -114,8 +125,8 @@ class Stopwatch:
             for entrant in entrants:
                 self._announce(RUNNING)
                 if len(entrants) > 1 and min(entrant.samples_ms, default=0) < LONG_RUN_MS:
-                    entrant.executable.sample()  # refills the caches that the others emptied
-                entrant.samples_ms.append(entrant.executable.sample())
+                    entrant.sample()  # refills the caches that the others emptied
+                entrant.samples_ms.append(entrant.sample())
 
     def _success(self, entrant: Entrant) -> Measurement:
         reports = entrant.executable.reports(self._trial.by_launch)

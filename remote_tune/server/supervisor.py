@@ -1,7 +1,6 @@
 """Keeps a healthy worker, and makes sure that a failure is the trial's own."""
 
 import dataclasses
-import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -9,17 +8,13 @@ from remote_tune.protocol.blobs import Blob
 from remote_tune.protocol.devices import Board
 from remote_tune.protocol.errors import Error
 from remote_tune.protocol.mali import mali_of
-from remote_tune.protocol.messages import ToWorker
 from remote_tune.protocol.trial import Outcome, Result, Trial
 from remote_tune.server import discovery
-from remote_tune.server.backend import BUILDING, RUNNING
-from remote_tune.server.process import WorkerLost, WorkerProcess
+from remote_tune.server.process import Outputs, WorkerLost, WorkerProcess
 
 START_LIMIT_S = 300.0  # probing runs the driver's compiler
 MAX_GROWTH_BYTES = 384 << 20  # drivers leak a little with every program
 DRIVER_FAILED = "the OpenCL driver failed"
-
-Outputs = dict[str, bytes]
 
 
 class Supervisor:
@@ -37,11 +32,9 @@ class Supervisor:
 
     def run(self, trial: Trial, blobs: Mapping[str, Blob]) -> tuple[Result, Outputs]:
         """Raises Error if no worker can be started."""
-        paths = [f"/proc/{os.getpid()}/fd/{blob.file.fileno()}" for blob in blobs.values()]
-        request = ToWorker(trial, tuple(blobs), tuple(paths))
-        result, outputs, doubtful = self._attempt(request)
+        result, outputs, doubtful = self._attempt(trial, blobs)
         if doubtful:
-            result, outputs, _ = self._attempt(request)
+            result, outputs, _ = self._attempt(trial, blobs)
         return result, outputs
 
     def rest(self) -> None:
@@ -54,7 +47,7 @@ class Supervisor:
         self._closed = True
         self._worker.kill()
 
-    def _attempt(self, request: ToWorker) -> tuple[Result, Outputs, bool]:
+    def _attempt(self, trial: Trial, blobs: Mapping[str, Blob]) -> tuple[Result, Outputs, bool]:
         """Also says whether an earlier trial, or someone's kill, could explain a failure."""
         if self._resting:
             self._spawn()
@@ -62,31 +55,17 @@ class Supervisor:
             self._await_restart()
         was_used, self._used = self._used, True
         try:
-            result, outputs = self._converse(request)
+            result, outputs = self._worker.run(trial, blobs, trial.timing)
         except WorkerLost as lost:
             self._replace()
             doubtful = lost.measurement.outcome is not Outcome.TIMEOUT
-            return Result.failed(request.trial, lost.measurement), {}, doubtful
+            return Result.failed(trial, lost.measurement), {}, doubtful
         harmful = {
             m.outcome for m in result.measurements if not m.message.startswith("not launched")
         } - {Outcome.OK, Outcome.COMPILE_ERROR}
         if harmful or self._worker.resident_bytes > self._fresh_bytes + MAX_GROWTH_BYTES:
             self._replace()
         return result, outputs, bool(harmful) and was_used
-
-    def _converse(self, request: ToWorker) -> tuple[Result, Outputs]:
-        timing, phase = request.trial.timing, BUILDING
-        self._worker.send(request)
-        while True:
-            limit_s = timing.run_limit_s if phase == RUNNING else timing.build_limit_s
-            message = self._worker.receive(limit_s, phase)
-            if message.result:
-                outputs = {
-                    tensor.name: self._worker.receive_bytes(timing.build_limit_s, BUILDING)
-                    for tensor in message.result.outputs
-                }
-                return message.result, outputs
-            phase = message.phase
 
     def _discover(self, root: Path) -> Board:
         plain, *others = discovery.environments(root)

@@ -6,9 +6,10 @@ import json
 import os
 import resource
 import sys
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from remote_tune.protocol import wire
 from remote_tune.protocol.devices import Board, Device
@@ -32,10 +33,11 @@ NO_DRIVER = (
 )
 
 
-def find_devices(
-    root: Path, simulate: str, use_opencl: bool
-) -> tuple[list[tuple[Device, Backend]], str]:
-    """Each device with its backend, and the reason if none of them is an OpenCL device."""
+# Each device with its backend, and the reason if none of them is an OpenCL device.
+Found = tuple[list[tuple[Device, Backend]], str]
+
+
+def find_devices(root: Path, simulate: str, use_opencl: bool) -> Found:
     found: list[tuple[Device, Backend]] = []
     problem = NO_PYOPENCL
     if use_opencl and is_installed("pyopencl"):
@@ -83,13 +85,17 @@ def run(backend: Backend, request: ToWorker, announce: Announce) -> tuple[Result
 
 
 def main() -> None:
+    serve(lambda given: find_devices(Path(given["root"]), given["simulate"], given["opencl"]))
+
+
+def serve(find: Callable[[dict[str, Any]], Found]) -> None:
     settings = json.loads(sys.argv[1])
     follow_parent(settings["parent"])
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with contextlib.suppress(OSError):  # if memory runs out, Linux should pick this process
         Path("/proc/self/oom_score_adj").write_text("1000")
     server = Connection(settings["socket"])
-    found, problem = find_devices(Path(settings["root"]), settings["simulate"], settings["opencl"])
+    found, problem = find(settings)
     backends = {device.identity: backend for device, backend in reversed(found)}
     server.send_bytes(wire.dumps(FromWorker(Board(tuple(d for d, _ in found), problem))))
 

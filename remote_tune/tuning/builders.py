@@ -5,8 +5,10 @@ import logging
 import os
 import signal
 import time
+from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
 
 from remote_tune.protocol.errors import Error, UsageError
 from remote_tune.protocol.lifeline import follow_parent
@@ -16,6 +18,12 @@ from remote_tune.schedules.candidates import Candidate
 MAX_DEFAULT_BUILDERS = 4  # each takes about 250 MB
 MAX_BUILDERS = 256
 
+T = TypeVar("T")
+
+
+class Buildable(Protocol):
+    def build(self) -> Program: ...
+
 
 @dataclass(frozen=True)
 class Built:
@@ -24,7 +32,7 @@ class Built:
     seconds: float = 0.0
 
 
-def build(candidate: Candidate) -> Built:
+def build(candidate: Buildable) -> Built:
     """A compiler's complaint is the candidate's fault. An Error or OSError is the machine's."""
     started = time.monotonic()
     try:
@@ -38,13 +46,26 @@ def build(candidate: Candidate) -> Built:
 def _prepare(parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     follow_parent(parent)
-    import remote_tune.compiler.builder  # noqa: F401
+    import remote_tune.compiler.kernel
+    import remote_tune.compiler.lowering  # noqa: F401
 
     os.nice(19)  # the board may be this very machine, and its timings come first
 
 
+def _shut_down(executor: Any) -> None:
+    # loky leaves its queue's thread running. If Python exits while that thread frees a semaphore,
+    # loky warns of a leak.
+    queue = executor._call_queue
+    executor.shutdown(kill_workers=True)
+    if queue._thread:
+        queue._thread.join(1)
+
+
 class Builders:
-    """`where` is "auto", a number of local processes, or the address of a Dask scheduler."""
+    """`where` is "auto", a number of local processes, or the address of a Dask scheduler.
+
+    Local ones start at once if `where` is given, and otherwise when they are first needed.
+    """
 
     def __init__(self, where: int | str | None = None) -> None:
         self._stack = contextlib.ExitStack()
@@ -54,7 +75,7 @@ class Builders:
         self._local = text.isdecimal() and 0 < int(text) <= MAX_BUILDERS
         if self._local:
             self.count = int(text)
-            self._executor = self._processes()
+            self._executor = None if where is None else self._processes()
         elif text.startswith(("tcp://", "tls://")):
             self._executor = self._cluster(text)
         else:
@@ -63,13 +84,21 @@ class Builders:
             )
 
     def submit(self, candidate: Candidate) -> Future[Built]:
+        if candidate.template.uses_tvm:
+            return self.call(build, candidate)
+        future: Future[Built] = Future()
+        future.set_result(build(candidate))
+        return future
+
+    def call(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
+        self._executor = self._executor or self._processes()
         try:
-            return self._executor.submit(build, candidate)
+            return self._executor.submit(function, *arguments)
         except RuntimeError as error:  # a builder died, and took its pool along
             if not self._local:
                 raise Error(f"lost the Dask cluster: {error}") from None
             self._executor = self._processes()
-            return self._executor.submit(build, candidate)
+            return self._executor.submit(function, *arguments)
 
     def close(self) -> None:
         self._stack.close()
@@ -86,7 +115,7 @@ class Builders:
             initargs=(os.getpid(),),
             env={"OPENBLAS_NUM_THREADS": "1"},
         )
-        self._stack.callback(executor.shutdown, kill_workers=True)
+        self._stack.callback(_shut_down, executor)
         executor.submit(int)  # starts them, so that TVM loads while the board is found
         return executor
 

@@ -5,14 +5,11 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from remote_tune.protocol.errors import UsageError
-from remote_tune.protocol.program import Buffer, Program
+from remote_tune.protocol.program import Program
 from remote_tune.protocol.trial import Check, Tensor, Timing, Trial
 from remote_tune.schedules.limits import Target
 from remote_tune.tuning.link import Link
-from remote_tune.workloads.base import Array, Expected, shape_text
+from remote_tune.workloads.base import Array, Expected
 
 BASE_LIMIT_S = 10.0
 SLOWEST_FLOPS = 5e7  # a right kernel on a small, throttled core
@@ -24,26 +21,6 @@ ONCE = Timing(min_samples=5, max_samples=41, budget_s=0.25)  # for a Program on 
 
 def run_limit_s(flops: int) -> float:
     return BASE_LIMIT_S + flops / SLOWEST_FLOPS
-
-
-def checked_arrays(given: Mapping[str, Any], buffers: Sequence[Buffer]) -> dict[str, Array]:
-    """Refuse any array that is not exactly what its buffer holds. Nothing is converted."""
-    by_name = {buffer.name: buffer for buffer in buffers}
-    arrays = {}
-    for name, value in given.items():
-        if name not in by_name:
-            raise UsageError(f"no tensor is named {name!r}: choose from {', '.join(by_name)}")
-        array, buffer = np.asarray(value), by_name[name]
-        if array.shape != buffer.shape and not array.size == buffer.size == 1:
-            shapes = shape_text(array.shape) or "a scalar", shape_text(buffer.shape)
-            raise UsageError("{} has the shape {}, and must have {}".format(name, *shapes))
-        if array.dtype.name != buffer.dtype:
-            raise UsageError(
-                f"{name} is {array.dtype.name}, and must be {buffer.dtype}: "
-                f"save it with .astype('{buffer.dtype}')"
-            )
-        arrays[name] = array.astype(buffer.dtype, copy=False).reshape(buffer.shape)
-    return arrays
 
 
 class Case:

@@ -11,7 +11,7 @@ from remote_tune.schedules.candidates import Candidate, Candidates
 from remote_tune.schedules.limits import Target
 from remote_tune.tuning import selection
 from remote_tune.tuning.session import as_workload
-from remote_tune.workloads.base import Workload
+from remote_tune.workloads.base import Operator, Workload
 
 
 def profile_target(
@@ -22,6 +22,10 @@ def profile_target(
 ) -> Target:
     chosen = selection.choose_device(load_profile(profile).board, device)
     return Target(chosen, selection.thread_count(chosen, threads), max_split, present=False)
+
+
+def _order(value: Any) -> tuple[bool, Any]:
+    return isinstance(value, str), value
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,7 @@ class Explanation:
                     "name": template.name,
                     "unbounded": space.unbounded_size,
                     "candidates": space.size,
-                    "knobs": {k: np.unique(space.columns[k]).tolist() for k in space.knobs},
+                    "knobs": {k: sorted(set(space.values(k)), key=_order) for k in space.knobs},
                     "bounds": [
                         {"name": bound.name, "removed": round(bound.removed), "why": bound.reason}
                         for bound in space.bounds
@@ -62,6 +66,9 @@ class Explanation:
                 for template, space in self.candidates.spaces
             ],
         }
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
 
     def __str__(self) -> str:
         facts, mali = self.to_json(), self.candidates.limits.mali
@@ -72,14 +79,14 @@ class Explanation:
         ]
         for template in facts["templates"]:
             lines += ["", f"template {template['name']}"]
-            lines += [f"  {k:14}{' '.join(map(str, v))}" for k, v in template["knobs"].items()]
+            lines += [f"  {k:13} {' '.join(map(str, v))}" for k, v in template["knobs"].items()]
             lines += ["", f"  {template['unbounded']:>15,}  configurations before any bound"]
             lines += [
                 f"  {-bound['removed']:>15,}  {bound['name']}: {bound['why']}"
                 for bound in template["bounds"]
             ]
             lines += [f"  {template['candidates']:>15,}  left"]
-        if self.device.opencl:
+        if self.device.opencl and isinstance(self.candidates.workload, Operator):
             lines += [
                 "",
                 "No kernel uses local memory, and each launch is held to its kernel's limit.",

@@ -12,7 +12,8 @@ from remote_tune.protocol.mali import mali_of
 from remote_tune.schedules.candidates import Candidate, Candidates
 from remote_tune.schedules.limits import Target
 from remote_tune.search.strategy import Experience
-from remote_tune.tuning.records import Records, Study
+from remote_tune.tuning.entries import Study
+from remote_tune.tuning.records import Records
 from remote_tune.workloads.base import Operator, Workload
 from remote_tune.workloads.parsing import parse_operator
 
@@ -28,7 +29,8 @@ def best_candidate(records: Records, candidates: Candidates) -> tuple[Candidate,
     for study in reversed(records.studies(str(workload))):
         if study.threads == target.threads and _stands_for(study.device, target):
             for record in records.ranked(study):
-                if template := templates.get((record.template, record.revision)):
+                template = templates.get((record.template, record.revision))
+                if template and template.admits(workload, record.config):
                     return Candidate(workload, target, template, record.config), True
     return candidates[candidates.default], False
 

@@ -172,6 +172,21 @@ class Job:
                 if not any(m.samples_ms for m in measured.values()) and (rows := task.finalists()):
                     entries[task] = rows
                     trials[self._submit_final(task, rows)] = task
+        self._store_sources()
+
+    def _store_sources(self) -> None:
+        """For the report, which cannot build a user's own kernel or template again."""
+        listings = {}
+        for task in self._tasks:
+            if (row := task.winner) is None:
+                continue
+            if source := self._programs[task, row].source:
+                task.store_source(source)
+            else:
+                listings[task] = self._builders.call(task.candidates[row].listing)
+        for task, future in listings.items():
+            with contextlib.suppress(futures.BrokenExecutor):
+                task.store_source(future.result())
 
     def _blame_fairly(self, task: Task, measured: dict[int, Measurement]) -> dict[int, Measurement]:
         """One crash fails a whole trial, so the Programs that failed together are tried alone."""

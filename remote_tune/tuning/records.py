@@ -3,49 +3,20 @@
 import contextlib
 import json
 import sqlite3
-import statistics
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from remote_tune.protocol import wire
 from remote_tune.protocol.devices import Device
-from remote_tune.protocol.errors import Error
+from remote_tune.protocol.errors import Error, UsageError
 from remote_tune.protocol.folders import data_folder
 from remote_tune.protocol.trial import Measurement, Outcome, Sensors
-from remote_tune.search.space import Config
+from remote_tune.tuning.entries import ModelRun, Record, Study, Winner
 
 APPLICATION_ID = 0x52544E45  # "RTNE"
 MIGRATIONS = [(Path(__file__).parent / "schema.sql").read_text("utf-8")]  # one for each version
 BUSY_LIMIT_S = 60.0
-
-
-@dataclass(frozen=True)
-class Study:
-    id: int
-    workload: str
-    device: Device
-    threads: int
-
-
-@dataclass(frozen=True)
-class Record:
-    template: str
-    revision: int
-    config: Config
-    measurement: Measurement
-    group_limit: int = 0
-    program: str = ""
-    board: str = ""
-    sensors: Sensors = field(default_factory=Sensors)
-    recorded_at: float = field(default_factory=time.time)
-
-    @property
-    def key(self) -> tuple[str, int, str]:
-        return self.template, self.revision, json.dumps(self.config, sort_keys=True)
-
-
 _SAME_TRIAL = "study = ? AND template = ? AND revision = ? AND config = ?"
 
 
@@ -70,23 +41,28 @@ class Records:
     def __exit__(self, *_: object) -> None:
         self._db.close()
 
+    def check_not_overwritten(self, output: Path) -> None:
+        if output.exists() and output.samefile(self.path):
+            raise UsageError(f"{output} holds the records themselves: name another file")
+
     def study(self, workload: str, device: Device, threads: int) -> Study:
         """Creates it if it is new."""
         key = (workload, device.identity, threads)
-        with self._explained():
-            self._db.execute(
-                "INSERT OR IGNORE INTO studies VALUES (NULL, ?, ?, ?, ?)",
-                (*key, wire.dumps(device)),
-            )
-        study = self.find(workload, device, threads)
-        assert study
-        return study
-
-    def find(self, workload: str, device: Device, threads: int) -> Study | None:
-        key = (workload, device.identity, threads)
-        return next(
-            iter(self._studies("WHERE workload = ? AND device = ? AND threads = ?", key)), None
+        same = "WHERE workload = ? AND device = ? AND threads = ?"
+        self._execute(
+            "INSERT INTO studies (workload, device, threads, report) SELECT ?, ?, ?, ? "
+            f"WHERE NOT EXISTS (SELECT 1 FROM studies {same})",
+            *(*key, wire.dumps(device), *key),
         )
+        return self._studies(same, key)[0]
+
+    def set_bounds(self, study: Study, max_group: int, max_outputs: int) -> None:
+        change = "UPDATE studies SET max_group = ?, max_outputs = ? WHERE id = ?"
+        self._execute(change, max_group, max_outputs, study.id)
+
+    def remove(self, studies: Sequence[Study]) -> None:
+        ids = json.dumps([study.id for study in studies])
+        self._execute("DELETE FROM studies WHERE id IN (SELECT value FROM json_each(?))", ids)
 
     def studies(self, workload: str | None = None) -> list[Study]:
         if workload is None:
@@ -100,51 +76,97 @@ class Records:
             *(study.id, *record.key, m.outcome.value, m.latency_ms, m.message),
             *(json.dumps(m.samples_ms), record.group_limit, record.program, record.board),
             *(sensors.clock_mhz, sensors.governor, sensors.temperature_c, sensors.throttled),
-            record.recorded_at,
+            *(record.recorded_at, record.work_group, record.outputs),
         )
-        with self._explained():
-            marks = ", ".join("?" * len(values))
-            self._db.execute(f"INSERT OR IGNORE INTO trials VALUES (NULL, {marks})", values)
+        marks = ", ".join("?" * len(values))
+        self._execute(f"INSERT OR IGNORE INTO trials VALUES (NULL, {marks})", *values)
 
     def disqualify(self, study: Study, record: Record, failure: Measurement) -> None:
         """A trial that passed once has failed since, and must never be chosen."""
-        with self._explained():
-            self._db.execute(
-                "UPDATE trials SET outcome = ?, message = ?, latency_ms = NULL, samples_ms = '[]' "
-                f"WHERE {_SAME_TRIAL}",
-                (failure.outcome.value, failure.message, study.id, *record.key),
-            )
+        self._execute(
+            "UPDATE trials SET outcome = ?, message = ?, latency_ms = NULL, samples_ms = '[]' "
+            f"WHERE {_SAME_TRIAL}",
+            *(failure.outcome.value, failure.message, study.id, *record.key),
+        )
 
     def crown(
-        self, study: Study, record: Record, samples: Sequence[float], default: Sequence[float]
+        self,
+        study: Study,
+        record: Record,
+        samples: Sequence[float],
+        default: Sequence[float],
+        schedule: str = "",
     ) -> None:
+        self._execute(
+            "INSERT OR REPLACE INTO winners "
+            "SELECT study, id, (SELECT max(id) FROM trials), ?, ?, ?, '' "
+            f"FROM trials WHERE {_SAME_TRIAL}",
+            *(json.dumps(samples), json.dumps(default), schedule, study.id, *record.key),
+        )
+
+    def set_source(self, study: Study, source: str) -> None:
+        self._execute("UPDATE winners SET source = ? WHERE study = ?", source, study.id)
+
+    def set_model_run(self, study: Study, run: ModelRun) -> None:
+        values = study.id, run.latency_ms, json.dumps(run.layers), run.recorded_at
+        self._execute("INSERT OR REPLACE INTO model_runs VALUES (?, ?, ?, ?)", *values)
+
+    def model_run(self, study: Study) -> ModelRun | None:
         with self._explained():
-            self._db.execute(
-                "INSERT OR REPLACE INTO winners "
-                "SELECT study, id, (SELECT max(id) FROM trials), ?, ? "
-                f"FROM trials WHERE {_SAME_TRIAL}",
-                (json.dumps(samples), json.dumps(default), study.id, *record.key),
-            )
+            row = self._execute("SELECT * FROM model_runs WHERE study = ?", study.id).fetchone()
+            layers = row and tuple((name, ms, how) for name, ms, how in json.loads(row["layers"]))
+        return row and ModelRun(row["latency_ms"], layers, row["recorded_at"])
 
     def trials(self, study: Study) -> Iterator[Record]:
         return self._records("SELECT * FROM trials WHERE study = ? ORDER BY id", study.id)
 
+    def outcomes(self, study: Study) -> dict[str, int]:
+        query = "SELECT outcome, count(*) FROM trials WHERE study = ? GROUP BY 1 ORDER BY 2 DESC"
+        with self._explained():
+            return dict(map(tuple, self._execute(query, study.id)))
+
+    def winner(self, study: Study) -> Winner | None:
+        """None too if it has failed since."""
+        with self._explained():
+            row = self._execute("SELECT * FROM winners WHERE study = ?", study.id).fetchone()
+            query = "SELECT * FROM trials WHERE id = ? AND latency_ms IS NOT NULL"
+            for record in self._records(query, row["trial"]) if row else ():
+                best, default = (json.loads(row[f"{x}samples_ms"]) for x in ("", "default_"))
+                rest = row["schedule"], row["source"], row["newest_trial"]
+                return Winner(record, tuple(best), tuple(default), *rest)
+        return None
+
     def ranked(self, study: Study) -> Iterator[Record]:
         """Right results, best first: a re-measured winner outranks the trials that it beat."""
         select = "SELECT * FROM trials WHERE study = ? AND latency_ms IS NOT NULL"
-        with self._explained():
-            won = self._db.execute("SELECT * FROM winners WHERE study = ?", (study.id,)).fetchone()
-            latency_ms = statistics.median(json.loads(won["samples_ms"])) if won else None
-        if won:
+        if won := self.winner(study):
             newer = f"{select} AND latency_ms < ? AND +id > ? ORDER BY latency_ms"
-            yield from self._records(newer, study.id, latency_ms, won["newest_trial"])
-            yield from self._records(f"{select} AND id = ?", study.id, won["trial"])
+            yield from self._records(newer, study.id, won.latency_ms, won.newest_trial)
+            yield won.record
         yield from self._records(f"{select} ORDER BY latency_ms", study.id)
+
+    @contextlib.contextmanager
+    def attached(self, other: Path) -> Iterator[sqlite3.Connection]:
+        """One transaction, in which another file's tables are `other.trials` and so on."""
+        self._execute("ATTACH ? AS other", str(other))
+        try:
+            with self._explained(), self._db:
+                self._db.execute("BEGIN IMMEDIATE")
+                yield self._db
+        finally:
+            self._execute("DETACH other")
+
+    def _execute(self, statement: str, *values: object) -> sqlite3.Cursor:
+        with self._explained():
+            return self._db.execute(statement, values)
 
     def _studies(self, condition: str, values: tuple[object, ...]) -> list[Study]:
         with self._explained():
             return [
-                Study(row["id"], row["workload"], wire.loads(Device, row["report"]), row["threads"])
+                Study(
+                    *(row["id"], row["workload"], wire.loads(Device, row["report"])),
+                    *(row["threads"], row["max_group"], row["max_outputs"]),
+                )
                 for row in self._db.execute(f"SELECT * FROM studies {condition}", values)
             ]
 
@@ -162,6 +184,8 @@ class Records:
                     row["program"],
                     row["board"],
                     Sensors(*sensors, throttled=bool(row["throttled"])),  # type: ignore[misc]
+                    row["work_group"],
+                    row["outputs"],
                     row["recorded_at"],
                 )
 
@@ -214,6 +238,8 @@ class Records:
                 f"cannot use the records in {self.path} ({error}): "
                 "check that its disk is not full, and can be written to"
             ) from None
+        except sqlite3.IntegrityError:
+            raise Error("this job's records were removed while it ran: start it again") from None
         except (sqlite3.DatabaseError, ValueError) as error:
             raise Error(
                 f"the records in {self.path} are damaged ({error}): "

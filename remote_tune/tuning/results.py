@@ -1,5 +1,6 @@
 """What tuning and running return."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +8,11 @@ from remote_tune.protocol.devices import Device
 from remote_tune.protocol.trial import Measurement, Outcome, Sensors
 from remote_tune.schedules.candidates import Candidate
 from remote_tune.schedules.limits import Target
+from remote_tune.tuning.cards import Card, Rows, counted
 from remote_tune.workloads.base import Array, Workload
+from remote_tune.workloads.kernel import GROUP_NAMES
+
+FAILURES_SHOWN = 3  # of each outcome
 
 
 def figure(value: float | None) -> float | None:
@@ -35,12 +40,41 @@ def device_fields(device: Device) -> dict[str, Any]:
 
 
 def target_text(target: Target) -> str:
-    threads = f", {target.threads} thread{'s' * (target.threads > 1)}" if target.device.cpu else ""
+    threads = f", {counted(target.threads, 'thread')}" if target.device.cpu else ""
     return f"{target.device.label}, {target.device.kind}{threads}"
 
 
 @dataclass(frozen=True)
-class TuneResult:
+class Failure:
+    candidate: Candidate
+    outcome: Outcome
+    message: str
+
+    def to_json(self) -> dict[str, Any]:
+        facts = {"template": self.candidate.template.name, "config": self.candidate.config}
+        return {"outcome": self.outcome.value, "message": self.message, **facts}
+
+
+def _failure_rows(failures: Sequence[Failure]) -> Rows:
+    """A few of each outcome, and each of those another kernel."""
+    rows = []
+    for outcome in dict.fromkeys(failure.outcome for failure in failures):
+        kernels: dict[str, Failure] = {}
+        for failure in (failure for failure in failures if failure.outcome is outcome):
+            knobs = [kv for kv in failure.candidate.config.items() if kv[0] not in GROUP_NAMES]
+            kernels.setdefault(repr(knobs), failure)
+        said = set()
+        for failure in list(kernels.values())[:FAILURES_SHOWN]:
+            message = "" if failure.message in said else f"\n{failure.message}"
+            rows.append(("failed", f"{outcome}: {failure.candidate.describe()}{message}"))
+            said.add(failure.message)
+        if (more := len(kernels) - FAILURES_SHOWN) > 0:
+            rows.append(("", f"and {more} more with {outcome}: see `remote-tune records`"))
+    return rows
+
+
+@dataclass(frozen=True)
+class TuneResult(Card):
     """`best_ms` is None if no trial gave a right result."""
 
     workload: Workload
@@ -48,7 +82,8 @@ class TuneResult:
     trials: int
     new_trials: int
     outcomes: dict[Outcome, int]
-    messages: dict[Outcome, str]  # the last one for each kind of failure
+    failures: tuple[Failure, ...]
+    notes: tuple[str, ...]
     default_ms: float | None
     best_ms: float | None
     winner: Candidate | None
@@ -82,12 +117,14 @@ class TuneResult:
             "template": winner and winner.template.name,
             "config": winner and winner.config,
             "schedule": winner and winner.describe(),
+            "failures": [failure.to_json() for failure in self.failures],
+            "notes": list(self.notes),
             "wall_s": round(self.wall_s, 2),
             "curve": [[round(seconds, 2), figure(ms)] for seconds, ms in self.curve],
             "time_s": {name: round(seconds, 2) for name, seconds in self.time_s.items()},
         }
 
-    def __str__(self) -> str:
+    def card(self) -> tuple[str, Rows]:
         best = _timing_text(self.workload, self.best_ms)
         if self.best_ms and self.default_ms:
             best += f", {self.default_ms / self.best_ms:.2f} times the default's speed"
@@ -98,20 +135,22 @@ class TuneResult:
             ("best", best + "; not re-measured" * (bool(self.best_ms) and not self.confirmed)),
             *([("schedule", self.winner.describe())] if self.winner else []),
             ("trials", f"{self.trials} ({self.new_trials} new) in {self.wall_s:.0f} s: {counts}"),
-            *(("", f"{outcome}: {text.strip()}") for outcome, text in self.messages.items()),
             *[("", f"{self.throttled} were timed on a throttled board")] * bool(self.throttled),
+            *_failure_rows(self.failures),
+            *(("note", note) for note in self.notes),
         ]
-        return "\n".join([str(self.workload), *(f"  {name:10}{text}" for name, text in rows)])
+        return str(self.workload), rows
 
 
 @dataclass(frozen=True)
-class Execution:
+class Execution(Card):
     """One Program on a board. A failure is an outcome with a message, and no latency."""
 
     measurement: Measurement
     outputs: dict[str, Array]
     board: str
     sensors: Sensors
+    target: Target
 
     @property
     def outcome(self) -> Outcome:
@@ -125,10 +164,16 @@ class Execution:
     def latency_ms(self) -> float | None:
         return self.measurement.latency_ms
 
+    def card(self) -> tuple[str, Rows]:
+        end = (
+            ("latency", f"{self.latency_ms:.4g} ms") if self.latency_ms else ("cause", self.message)
+        )
+        return self.outcome.value, [("device", target_text(self.target)), end]
+
 
 @dataclass(frozen=True)
-class RunResult:
-    """A workload's verified outputs."""
+class RunResult(Card):
+    """A workload's outputs."""
 
     workload: Workload
     target: Target
@@ -136,6 +181,8 @@ class RunResult:
     outputs: dict[str, Array]
     tuned: bool
     schedule: str
+    verified: bool
+    notes: tuple[str, ...]
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -146,12 +193,15 @@ class RunResult:
             "gflops": figure(_gflops(self.workload, self.latency_ms)),
             "tuned": self.tuned,
             "schedule": self.schedule,
+            "verified": self.verified,
+            "notes": list(self.notes),
         }
 
-    def __str__(self) -> str:
-        rows = [
+    def card(self) -> tuple[str, Rows]:
+        latency = _timing_text(self.workload, self.latency_ms)
+        return str(self.workload), [
             ("device", target_text(self.target)),
-            ("latency", _timing_text(self.workload, self.latency_ms) + ", values verified"),
+            ("latency", latency + ", values verified" * self.verified),
             ("tuned" if self.tuned else "default", self.schedule),
+            *(("note", note) for note in self.notes),
         ]
-        return "\n".join([str(self.workload), *(f"  {name:10}{text}" for name, text in rows)])

@@ -9,6 +9,7 @@ from remote_tune.protocol.messages import BoardStatus
 from remote_tune.schedules.limits import Target
 from remote_tune.tuning.link import Notify
 from remote_tune.workloads.base import Workload
+from remote_tune.workloads.kernel import OpenCLKernel
 
 GUARDS_BYTES = 8192
 MEMORY_SHARE = 0.75
@@ -91,6 +92,8 @@ def thread_count(device: Device, threads: int | None) -> int:
 
 def check_fit(workload: Workload, target: Target) -> None:
     device = target.device
+    if isinstance(workload, OpenCLKernel) and not device.opencl:
+        raise UsageError(f"{workload.name} is an OpenCL kernel, and needs --device opencl")
     name = f"{device.name}, as simulated on {device.timed_on}," if device.simulated else device.name
     for tensor in workload.tensors:
         if tensor.dtype.startswith("float") and tensor.dtype not in device.dtypes:

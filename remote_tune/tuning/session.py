@@ -8,8 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from concurrent import futures
-from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -23,16 +22,22 @@ from remote_tune.schedules.candidates import Candidates
 from remote_tune.schedules.limits import Target
 from remote_tune.tuning import history, selection
 from remote_tune.tuning.builders import Builders
-from remote_tune.tuning.case import ONCE, Case, checked_arrays, run_limit_s
+from remote_tune.tuning.case import ONCE, Case, run_limit_s
 from remote_tune.tuning.farm import list_boards
 from remote_tune.tuning.job import Budget, Job, Progress
 from remote_tune.tuning.link import Link, Notify
 from remote_tune.tuning.pair import LocalPair
 from remote_tune.tuning.records import Records
-from remote_tune.tuning.results import Execution, RunResult, TuneResult
+from remote_tune.tuning.results import Execution, RunResult, TuneResult, target_text
+from remote_tune.tuning.stand_in import StandIn, from_default
 from remote_tune.tuning.task import Task
+from remote_tune.workloads.answers import Reference
+from remote_tune.workloads.arrays import checked_arrays
 from remote_tune.workloads.base import Array, Expected, Workload
 from remote_tune.workloads.parsing import parse_operator
+
+if TYPE_CHECKING:
+    from remote_tune.tuning.metaschedule import MetaSchedule
 
 DEFAULT_TRIALS = 64  # for each workload
 MAX_PRIORITY = 1000
@@ -80,10 +85,10 @@ class Session:
         if abs(priority) > MAX_PRIORITY:
             raise UsageError(f"--priority must be from -{MAX_PRIORITY} to {MAX_PRIORITY}")
         selection.parse_device(device)
-        self._where_to_build, self._check = builders, lambda: None
+        self._check, self._notify = lambda: None, notify
         with contextlib.ExitStack() as self._stack:
-            if builders is not None:
-                _ = self._builders  # they load TVM while the board is being found
+            # First, so that they can load TVM while the board is being found.
+            self._builders = self._stack.enter_context(contextlib.closing(Builders(builders)))
             if key is None:
                 pair = self._stack.enter_context(LocalPair(simulate))
                 key, tracker, token, self._check = pair.key, pair.tracker, pair.token, pair.check
@@ -152,33 +157,43 @@ class Session:
             return time.monotonic() - origin
 
         with Records() as records:
-            builders, link = self._builders, self._link
-            tasks = [
-                Task(Candidates(workload, target), weight, link, records, seed, timeout_s, clock)
-                for workload, weight in weights.items()
-            ]
+            builders, link, tasks = self._builders, self._link, []
+            for workload, weight in weights.items():
+                candidates = Candidates(workload, target)
+                stand_in = self._stand_in(candidates, None, timeout_s)
+                tasks.append(
+                    Task(candidates, weight, link, records, seed, timeout_s, clock, stand_in)
+                )
             report = progress or (lambda _: None)
             return Job(tasks, budget, link, builders, clock, self._check, report).run()
 
     def run(self, workload: str | Workload, inputs: Mapping[str, Any] | None = None) -> RunResult:
-        """Run the best schedule on record, else the default, and verify it against NumPy.
+        """Run the best schedule on record, else the default, and verify its values.
 
         Inputs that are not given are random.
         """
         workload = as_workload(workload)
         self.check(workload)
         given = checked_arrays(inputs or {}, [t for t in workload.tensors if t.is_given])
+        candidates = Candidates(workload, self.target)
         with Records() as records:
-            candidate, tuned = history.best_candidate(records, Candidates(workload, self.target))
+            candidate, tuned = history.best_candidate(records, candidates)
         arrays = {**workload.sample_inputs(), **given}
-        case = Case(self._link, self.target, arrays, workload.reference(arrays))
+        stand_in = self._stand_in(candidates, arrays, None)
+        expected = workload.reference(arrays) | stand_in.expected
+        unchecked = [
+            f"{tensor.name} was not checked: its expected values are for other inputs"
+            for tensor in workload.results
+            if tensor.name not in expected
+        ]
+        case = Case(self._link, self.target, arrays, expected)
         growth = candidate.template.error_growth(candidate.config)
         timing = dataclasses.replace(ONCE, run_limit_s=run_limit_s(workload.flops))
         done = self._execute(candidate.build(), case, timing, growth)
         if done.latency_ms is None:
             raise Error(f"`{workload}` ended with {done.outcome}: {done.message}")
-        schedule = candidate.describe()
-        return RunResult(workload, self.target, done.latency_ms, done.outputs, tuned, schedule)
+        facts = tuned, candidate.describe(), not unchecked, (*stand_in.notes, *unchecked)
+        return RunResult(workload, self.target, done.latency_ms, done.outputs, *facts)
 
     def compile(self, function: Any, outputs: int = 1) -> Program:
         """Cross-compile a scheduled TVM PrimFunc, IRModule or Schedule for this device.
@@ -220,9 +235,33 @@ class Session:
         timing = dataclasses.replace(timing, run_limit_s=timeout_s)
         return self._execute(program, case, timing, unguarded=not guard, by_launch=by_launch)
 
-    @cached_property
-    def _builders(self) -> Builders:
-        return self._stack.enter_context(contextlib.closing(Builders(self._where_to_build)))
+    def metaschedule(
+        self, function: Any, outputs: int = 1, reference: Reference | None = None, **terms: float
+    ) -> "MetaSchedule":
+        """A `target`, `builder` and `runner` with which TVM's `tune_tir` tunes a function here.
+
+        Each trial's last `outputs` parameters are checked against `reference`, else against the
+        unscheduled function on this machine. The terms are `atol`, `rtol` and `timeout_s`.
+        """
+        from remote_tune.tuning.metaschedule import Function, MetaSchedule
+
+        timeout_s = terms.pop("timeout_s", 30.0)
+        self.check(workload := Function(function, outputs, reference, **terms))
+        self._notify(f"MetaSchedule will measure on {target_text(self.target)}")
+        return MetaSchedule(
+            workload, self.target, self._link, self._builders, self._wait, timeout_s
+        )
+
+    def _stand_in(
+        self, candidates: Candidates, inputs: Mapping[str, Array] | None, timeout_s: float | None
+    ) -> StandIn:
+        workload = candidates.workload
+        if not workload.unreferenced:
+            return StandIn()
+        default = candidates[candidates.default]
+        case = Case(self._link, self.target, inputs or workload.sample_inputs(), {})
+        timing = Timing(0, 0, run_limit_s=timeout_s or run_limit_s(workload.flops))
+        return from_default(default, self._execute(default.build(), case, timing))
 
     def _execute(
         self, program: Program, case: Case, timing: Timing, growth: float = 1.0, **options: bool
@@ -241,16 +280,20 @@ class Session:
                     )
             except UnreachableError:
                 continue  # the tracker was restarted, and the outputs went with it
-            return Execution(result.measurements[0], outputs, result.board, result.sensors)
+            return Execution(
+                result.measurements[0], outputs, result.board, result.sensors, self.target
+            )
 
     def _await(self, trial: Trial) -> Result:
-        future = self._link.submit(trial)
         try:
-            while not futures.wait([future], 0.25).done:
-                self._check()
-            return future.result()
+            return self._wait(self._link.submit(trial))
         finally:
             self._link.withdraw()
+
+    def _wait(self, future: futures.Future[Result]) -> Result:
+        while not futures.wait([future], 0.25).done:
+            self._check()
+        return future.result()
 
 
 def _budget(trials: int | None, time_s: float | None, workloads: int) -> Budget:

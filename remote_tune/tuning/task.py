@@ -6,8 +6,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
-import numpy as np
-
 from remote_tune.protocol import wire
 from remote_tune.protocol.blobs import digest_of
 from remote_tune.protocol.program import Program
@@ -16,14 +14,17 @@ from remote_tune.schedules.candidates import Candidates
 from remote_tune.search.strategy import Search
 from remote_tune.tuning import history
 from remote_tune.tuning.case import CAREFUL, Case, run_limit_s
+from remote_tune.tuning.entries import Record
 from remote_tune.tuning.link import Link
-from remote_tune.tuning.records import Record, Records
-from remote_tune.tuning.results import TuneResult
+from remote_tune.tuning.records import Records
+from remote_tune.tuning.results import Failure, TuneResult
+from remote_tune.tuning.stand_in import StandIn
 
 FINALISTS = 4
 LOSER_FACTOR = 3.0
 CLEAR_GAIN = 0.95
 REGROUPINGS = 3  # other work-group sizes to try for a kernel that is clearly the best so far
+MAX_HANGS = 2  # of one kernel, before its other work-group sizes are given up
 BORROW_AT = (1, 12)  # trials; in a list, the neighbours have learnt more by the second
 
 
@@ -41,12 +42,14 @@ class Task:
         seed: int,
         timeout_s: float | None,
         clock: Callable[[], float],
+        stand_in: StandIn,
     ) -> None:
-        self.candidates, self.weight = candidates, weight
+        self.candidates, self.weight, self._stand_in = candidates, weight, stand_in
         self._link, self._records, self._clock = link, records, clock
         workload, target = candidates.workload, candidates.target
         self._timeout_s = timeout_s or run_limit_s(workload.flops)
         self._study = records.study(str(workload), target.device, target.threads)
+        records.set_bounds(self._study, *candidates.bounds)
         self._search = Search(
             candidates.features(), len(candidates.knob_names), seed, candidates.prior
         )
@@ -76,6 +79,11 @@ class Task:
     @property
     def best_ms(self) -> float | None:
         return self.curve[-1][1] if self.curve else None
+
+    @property
+    def winner(self) -> int | None:
+        """Of the final measurement."""
+        return _fastest(self._final)
 
     @property
     def promise(self) -> float:
@@ -115,10 +123,12 @@ class Task:
             candidate.template.revision,
             candidate.config,
             measurement,
-            _group_limit(program, measurement),
+            _group_limit(program, measurement, self.candidates.limits.legal_group),
             program_digest(program) if program else "",
             result.board,
             result.sensors,
+            self.candidates.extent(row, "group"),
+            self.candidates.extent(row, "outputs"),
         )
         self._records.add(self._study, record)
         self.in_flight -= 1
@@ -149,23 +159,36 @@ class Task:
                 self._records.disqualify(self._study, self.done[row], measurement)
                 self.done[row] = dataclasses.replace(self.done[row], measurement=measurement)
         self._final = {row: m for row, m in measured.items() if m.samples_ms}
-        if (best := _fastest(self._final)) is not None:
+        if (best := self.winner) is not None:
             default = self._final.get(self.candidates.default)
             samples = self._final[best].samples_ms, default.samples_ms if default else ()
-            self._records.crown(self._study, self.done[best], *samples)
+            self._records.crown(
+                self._study, self.done[best], *samples, self.candidates[best].describe()
+            )
+
+    def store_source(self, source: str) -> None:
+        self._records.set_source(self._study, source)
 
     def result(self, time_s: dict[str, float]) -> TuneResult:
         measured = self._final or {row: record.measurement for row, record in self.done.items()}
         best, default = _fastest(measured), measured.get(self.candidates.default)
         winner = None if best is None else self.candidates[best]
-        outcomes = [record.measurement for record in self.done.values()]
+        failures = [
+            Failure(self.candidates[row], record.measurement.outcome, record.measurement.message)
+            for row, record in self.done.items()
+            if record.measurement.outcome is not Outcome.OK
+        ]
+        notes = list(self._stand_in.notes)
+        if best is not None and (limit := self.done[best].group_limit):
+            notes.append(f"the driver allows this kernel work-groups of at most {limit}")
         return TuneResult(
             workload=self.candidates.workload,
             target=self.candidates.target,
             trials=len(self.done),
             new_trials=self.new_trials,
-            outcomes=dict(Counter(m.outcome for m in outcomes).most_common()),
-            messages={m.outcome: m.message for m in outcomes if m.outcome is not Outcome.OK},
+            outcomes=dict(Counter(r.measurement.outcome for r in self.done.values()).most_common()),
+            failures=tuple(failures),
+            notes=tuple(notes),
             default_ms=default.latency_ms if default else None,
             best_ms=None if best is None else measured[best].latency_ms,
             winner=winner,
@@ -180,7 +203,8 @@ class Task:
     def _case(self) -> Case:
         workload = self.candidates.workload
         inputs = workload.sample_inputs()
-        return Case(self._link, self.candidates.target, inputs, workload.reference(inputs))
+        expected = workload.reference(inputs) | self._stand_in.expected
+        return Case(self._link, self.candidates.target, inputs, expected)
 
     def _error_growth(self, rows: Sequence[int]) -> float:
         return max(
@@ -195,10 +219,17 @@ class Task:
         if latency_ms and latency_ms < (self.best_ms or math.inf):
             self.curve.append((self._clock(), latency_ms))
         if record.group_limit:
-            # Kernels that hold as much or more in registers will not be allowed more either.
-            outputs = np.nan_to_num(self.candidates.column("outputs"))
             too_large = self.candidates.column("group") > record.group_limit
-            self._search.forbid(too_large & (outputs >= outputs[row]))
+            self._search.forbid(too_large & self.candidates.as_heavy(row))
+        # No work-group size mends a compile error, and each hang costs the whole time limit.
+        if (outcome := record.measurement.outcome) in (Outcome.COMPILE_ERROR, Outcome.TIMEOUT):
+            same = self.candidates.same_kernel(row)
+            seen = Counter(r.measurement.outcome for n, r in self.done.items() if same[n])
+            enough = MAX_HANGS if outcome is Outcome.TIMEOUT else 1
+            # A watchdog's refusal is quick, and a smaller group may pass.
+            refused = record.measurement.message.startswith("not launched")
+            if seen[outcome] >= enough and not (seen[Outcome.OK] or refused):
+                self._search.forbid(same)
 
 
 def _fastest(measured: dict[int, Measurement]) -> int | None:
@@ -206,10 +237,16 @@ def _fastest(measured: dict[int, Measurement]) -> int | None:
     return min(timed, key=timed.__getitem__, default=None)
 
 
-def _group_limit(program: Program | None, measurement: Measurement) -> int:
-    """The work-group size that the driver turned out to allow, if it is less than was asked."""
+def _group_limit(program: Program | None, measurement: Measurement, legal: int) -> int:
+    """The work-group size that the driver turned out to allow, if that narrows the space."""
     if measurement.refused_group:
         return max(1, measurement.refused_group - 1)
-    pairs = zip(program.launches if program else (), measurement.launches, strict=False)
-    held = [ran.limit for launch, ran in pairs if math.prod(launch.local_size) > ran.limit > 0]
+    launches = program.launches if program else ()
+    pairs = zip(launches, measurement.launches, strict=False)
+    # Among several kernels, the searched one shows only by being held below its size.
+    held = [
+        ran.limit
+        for launch, ran in pairs
+        if 0 < ran.limit < (legal if len(launches) == 1 else math.prod(launch.local_size))
+    ]
     return min(held, default=0)

@@ -1,13 +1,15 @@
-"""Tensors in .npy files."""
+"""Tensors that users give us, and .npy files."""
 
 import zipfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from remote_tune.protocol.errors import UsageError
-from remote_tune.workloads.base import Array
+from remote_tune.protocol.program import Buffer
+from remote_tune.workloads.base import Array, shape_text
 
 
 def read_array(path: Path) -> Array:
@@ -21,6 +23,26 @@ def read_array(path: Path) -> Array:
         raise UsageError(
             f"{path} is {kind} a whole .npy file of numbers: write it with numpy.save"
         ) from None
+
+
+def checked_arrays(given: Mapping[str, Any], buffers: Sequence[Buffer]) -> dict[str, Array]:
+    """Refuse any array that is not exactly what its buffer holds. Nothing is converted."""
+    by_name = {buffer.name: buffer for buffer in buffers}
+    arrays = {}
+    for name, value in given.items():
+        if name not in by_name:
+            raise UsageError(f"no tensor is named {name!r}: choose from {', '.join(by_name)}")
+        array, buffer = np.asarray(value), by_name[name]
+        if array.shape != buffer.shape and not array.size == buffer.size == 1:
+            shapes = shape_text(array.shape) or "a scalar", shape_text(buffer.shape)
+            raise UsageError("{} has the shape {}, and must have {}".format(name, *shapes))
+        if array.dtype.name != buffer.dtype:
+            raise UsageError(
+                f"{name} is {array.dtype.name}, and must be {buffer.dtype}: "
+                f"save it with .astype('{buffer.dtype}')"
+            )
+        arrays[name] = array.astype(buffer.dtype, copy=False).reshape(buffer.shape)
+    return arrays
 
 
 def named_paths(flag: str, pairs: Iterable[str], names: Sequence[str]) -> dict[str, Path]:

@@ -36,6 +36,10 @@ class Expected:
 class Workload(ABC):
     """Something to compute. Its text names it in the records."""
 
+    # A user's own tolerances, for the workloads that take them.
+    atol: float | None = None
+    rtol: float | None = None
+
     @abstractmethod
     def __str__(self) -> str: ...
 
@@ -43,6 +47,15 @@ class Workload(ABC):
     @abstractmethod
     def tensors(self) -> tuple[Buffer, ...]:
         """Its inputs, constants and outputs."""
+
+    @property
+    def results(self) -> list[Buffer]:
+        return [tensor for tensor in self.tensors if tensor.is_result]
+
+    @property
+    def unreferenced(self) -> list[Buffer]:
+        """The results that `reference` never gives. The default schedule's then count as right."""
+        return []
 
     @property
     def flops(self) -> int:
@@ -57,6 +70,17 @@ class Workload(ABC):
     @abstractmethod
     def reference(self, inputs: Mapping[str, Array]) -> dict[str, Expected]:
         """The right outputs, and how far from them a right kernel may be."""
+
+
+def check_size(tensor: Buffer) -> Buffer:
+    if min(tensor.shape, default=1) < 1:
+        raise UsageError(f"{tensor.name}={shape_text(tensor.shape)} has an empty axis")
+    if tensor.nbytes >= MAX_BLOB_BYTES:
+        raise UsageError(
+            f"{tensor.name} would take {tensor.nbytes >> 20} MiB of memory, and a tensor "
+            f"must be under {MAX_BLOB_BYTES >> 20} MiB: use a smaller shape"
+        )
+    return tensor
 
 
 def random_values(rng: np.random.Generator, tensor: Buffer) -> Array:
@@ -125,10 +149,10 @@ class Operator(Workload):
         left, right = (inputs[operand.name] for operand in self.operands)
         with np.errstate(all="ignore"):
             total = self.products(left, right).reshape(self.output_shape)
-            scale = max(_largest(total), _largest(left) * _largest(right))
+            scale = max(largest(total), largest(left) * largest(right))
             if self.bias:
                 total += inputs["bias"].reshape(self.bias_shape)
-                scale = max(scale, _largest(inputs["bias"]))
+                scale = max(scale, largest(inputs["bias"]))
             if self.residual:
                 total += inputs["residual"]
             if limits := ACTIVATIONS[self.activation]:
@@ -145,7 +169,7 @@ class Operator(Workload):
     def _is_exact(self, inputs: Mapping[str, Array], scale: float) -> bool:
         """Whether every partial sum is a small multiple of one power of two."""
         right = self.operands[1].name
-        unit = _largest(inputs[right])
+        unit = largest(inputs[right])
         if math.frexp(unit)[0] != 0.5 or scale > 1024 * min(unit, 1.0):
             return False
         steps = {name: unit if name == right else 1.0 for name in inputs}
@@ -155,13 +179,7 @@ class Operator(Workload):
         if self.dtype not in DTYPES or self.activation not in ACTIVATIONS:
             raise UsageError(f"dtype is one of {DTYPES}, and activation of {tuple(ACTIVATIONS)}")
         for tensor in self.tensors:
-            if min(tensor.shape, default=1) < 1:
-                raise UsageError(f"{tensor.name}={shape_text(tensor.shape)} has an empty axis")
-            if tensor.nbytes >= MAX_BLOB_BYTES:
-                raise UsageError(
-                    f"{tensor.name} would take {tensor.nbytes >> 20} MiB of memory, and a tensor "
-                    f"must be under {MAX_BLOB_BYTES >> 20} MiB: use a smaller shape"
-                )
+            check_size(tensor)
         if self.flops > MAX_FLOPS:
             raise UsageError(f"that is over {MAX_FLOPS:.0e} operations: use a smaller shape")
 
@@ -174,7 +192,7 @@ class Operator(Workload):
         ]
 
 
-def _largest(values: Array) -> float:
+def largest(values: Array) -> float:
     finite = np.isfinite(values)
     return max(
         float(values.max(initial=0, where=finite)), -float(values.min(initial=0, where=finite))

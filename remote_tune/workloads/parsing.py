@@ -109,7 +109,7 @@ def parse_operator(text: str) -> Workload:
     if name not in OPERATORS:
         raise UsageError(
             f"unknown operator {name[:40]!r}: "
-            f"use {' or '.join(OPERATORS)}, a .txt list or a model file"
+            f"use {' or '.join(OPERATORS)}, a .txt list, a model or a kernel's .toml"
         )
     create, readers, example = OPERATORS[name]
     if stray:
@@ -165,5 +165,8 @@ def read_workloads(words: Sequence[str]) -> list[Workload]:
     if path.suffix.lower() == ".txt":
         return read_list(path)
     if len(words) == 1 and "=" not in text and path.suffix:
-        raise UsageError(f"cannot tune {text}: give a .txt list, or an .onnx or .tflite model")
+        raise UsageError(
+            f"cannot tune {text}: give a .txt list, an .onnx or .tflite model, "
+            "or a .toml file that describes your OpenCL kernel"
+        )
     return [parse_operator(text)]

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import remote_tune
 from remote_tune.export.manifest import write_program
-from remote_tune.schedules.registry import TEMPLATES
+from remote_tune.schedules.registry import BUILT_IN
 from remote_tune.tuning.explanation import profile_target
 from tests.support import mesa, programs
 from tests.support.farm import ROOT
@@ -48,7 +48,7 @@ def test_oclgrind_does_see_faults(tmp_path):
     assert "data race" in found
 
 
-@pytest.mark.parametrize("name", [template.name for template in TEMPLATES])
+@pytest.mark.parametrize("name", [template.name for template in BUILT_IN])
 def test_oclgrind_finds_no_stray_access_or_race(name, tmp_path):
     folders = []
 

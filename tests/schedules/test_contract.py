@@ -9,15 +9,14 @@ from hypothesis import strategies as st
 from remote_tune.protocol.profiles import profile_names
 from remote_tune.schedules.candidates import Candidates
 from remote_tune.schedules.limits import Target
-from remote_tune.schedules.registry import TEMPLATES
+from remote_tune.schedules.registry import BUILT_IN
 from remote_tune.tuning.explanation import profile_target
 from tests.support.strategies import SCALE, convolutions, draw_candidate, matmuls, run_candidate
 
-BUILT_IN = [template.name for template in TEMPLATES]
 ALL_DTYPES = ("float32", "float16", "float64")
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", [template.name for template in BUILT_IN])
 @pytest.mark.parametrize(("device", "examples"), [("cpu", 12), ("opencl", 3), ("rk3399", 5)])
 def test_agrees_with_numpy(request, device, examples, name):
     session = request.getfixturevalue(device)

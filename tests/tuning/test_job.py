@@ -78,7 +78,10 @@ def test_kernels_that_write_nothing_or_do_not_build_cannot_win(home, cpu, monkey
     monkeypatch.setattr("remote_tune.schedules.candidates.TEMPLATES", [Sabotaged()])
     result = cpu.tune(SMALL, trials=24)
     assert set(result.outcomes) == {"ok", "wrong_result", "compile_error"}
-    assert result.messages[Outcome.WRONG_RESULT] == "wrote nothing to output"
+    assert {f.message for f in result.failures} == {
+        "wrote nothing to output",
+        "RuntimeError: no such loop",
+    }
     assert result.winner.config["tile_rows"] % 3 == 0
     assert all(r.measurement.latency_ms is None for r in stored() if r.config["tile_rows"] % 3)
 

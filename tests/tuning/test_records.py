@@ -10,7 +10,8 @@ import pytest
 from remote_tune import Error, Outcome
 from remote_tune.protocol.profiles import load_profile
 from remote_tune.protocol.trial import Measurement, Sensors
-from remote_tune.tuning.records import Record, Records
+from remote_tune.tuning.entries import Record
+from remote_tune.tuning.records import Records
 from tests.support.farm import ROOT
 
 GPU = load_profile("rk3399").board.devices[0]

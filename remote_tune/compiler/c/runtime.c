@@ -12,25 +12,11 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "abi.h"
+
 enum { MAX_THREADS = 256, SPINS = 20000, MAX_BLOCKS = 1024, ALIGNMENT = 64 };
 
-/* The layouts of dlpack.h, tvm/ffi/c_api.h and tvm/runtime/c_backend_api.h. */
-typedef struct {
-    void *data;
-    int32_t device_type, device_id, ndim;
-    uint32_t dtype;
-    int64_t *shape, *strides;
-    uint64_t byte_offset;
-} tensor;
-
-typedef struct {
-    int32_t type_index, padding;
-    union {
-        int64_t integer;
-        void *pointer;
-    };
-} any;
-
+/* The layout of tvm/runtime/c_backend_api.h. */
 typedef struct {
     void *sync_handle;
     int32_t num_task;
@@ -38,8 +24,6 @@ typedef struct {
 
 typedef int (*task_function)(int task, group *, void *closure);
 typedef int (*packed_function)(void *, const any *, int32_t, any *);
-
-enum { TYPE_TENSOR = 7, DEVICE_CPU = 1 };
 
 static struct {
     int threads;

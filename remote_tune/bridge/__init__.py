@@ -1,0 +1,1 @@
+"""Boards that run stock TVM, offered to our tracker from the host."""

@@ -1,0 +1,68 @@
+"""Keeps each borrowed board on our tracker, for as long as it can be had."""
+
+import contextlib
+import dataclasses
+import queue
+import re
+import tempfile
+import threading
+from pathlib import Path
+
+from remote_tune.bridge.lender import Lender, Loan, Unavailable
+from remote_tune.protocol.address import Address
+from remote_tune.protocol.errors import Error
+from remote_tune.protocol.tokens import Token
+from remote_tune.server.agent import Agent, Settings, log
+from remote_tune.server.process import WorkerLost
+
+GIVE_BACK_AFTER_S = 5.0
+RETRY_S = 2.0
+
+
+class Bridge:
+    def __init__(self, lender: Lender, address: Address, token: Token, key: str) -> None:
+        self._lender, self._stopped = lender, threading.Event()
+        self._settings = Settings(address, token, key, "", rest_after_s=GIVE_BACK_AFTER_S)
+        self._agents: dict[int, Agent] = {}
+        self._faults: queue.SimpleQueue[Exception] = queue.SimpleQueue()
+
+    def serve(self, count: int | None = None) -> None:
+        """Until interrupted. Raises Error if either tracker refuses, or the lender is not there."""
+        listed = self._lender.count()
+        try:
+            first = None if self._lender.is_tracker else Loan(self._lender)
+        except Unavailable as error:
+            raise Error(f"{error}; check --tvm-server and --tvm-key") from None
+        # An empty root has no sensors. This machine's say nothing of the boards.
+        with tempfile.TemporaryDirectory() as root:
+            for number in range(count or listed):
+                lender = self._lender
+                name = re.sub(r"[^a-z0-9.:]+", "-", f"{lender.address}-{lender.key}".lower())
+                name = f"tvm-{name[-48:].strip('-')}-{number}"
+                settings = dataclasses.replace(self._settings, name=name, root=Path(root))
+                arguments = number, settings, None if number else first
+                threading.Thread(target=self._offer, args=arguments, daemon=True).start()
+            try:
+                raise self._faults.get()
+            finally:
+                self._stopped.set()
+                for agent in list(self._agents.values()):
+                    agent.stop()
+
+    def _offer(self, number: int, settings: Settings, loan: Loan | None) -> None:
+        complaint = ""
+        while not self._stopped.is_set():
+            try:
+                with contextlib.ExitStack() as stack:
+                    held, loan = loan or Loan(self._lender), None
+                    stack.callback(held.rest)
+                    log.info("%s is %s", settings.name, held.board.devices[0].name)
+                    self._agents[number], complaint = Agent(settings, held), ""
+                    self._agents[number].serve()
+            except (Unavailable, WorkerLost) as error:
+                if str(error) != complaint:
+                    log.warning("%s: %s; trying again", settings.name, complaint := str(error))
+            except Exception as error:
+                self._faults.put(error)
+                return
+            self._stopped.wait(RETRY_S)

@@ -1,0 +1,27 @@
+from pathlib import Path
+
+import click
+
+from remote_tune.cli import options
+
+
+@click.command("report")
+@options.studies
+@click.option(
+    "-o",
+    "--output",
+    type=options.output_file,
+    default="report.html",
+    metavar="FILE",
+    show_default=True,
+)
+def command(ids: tuple[int, ...], output: Path) -> None:
+    """Write the records as one HTML page, which needs no network.
+
+    Each ID is a study's, from `remote-tune records`. Default: all of them.
+
+    Example: remote-tune report -o report.html
+    """
+    from remote_tune.report.page import write_report
+
+    click.echo(write_report(output, ids))

@@ -1,0 +1,1 @@
+"""The records, for people and for other programs: a page, tables, CSV and T4."""

@@ -1,0 +1,124 @@
+"""One study at a glance."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from remote_tune.protocol.errors import UsageError
+from remote_tune.schedules.limits import Target
+from remote_tune.search.space import Config
+from remote_tune.tuning.cards import Card, Rows
+from remote_tune.tuning.entries import ModelRun, Record, Study, Winner
+from remote_tune.tuning.records import Records
+from remote_tune.tuning.results import device_fields, figure, target_text
+
+RESAMPLES = 2000
+
+
+def config_text(config: Config) -> str:
+    return ", ".join(f"{name}={value}" for name, value in config.items()) or "no parameters"
+
+
+def select(records: Records, ids: Sequence[int]) -> list[Study]:
+    """No ids means every study."""
+    studies = {study.id: study for study in records.studies()}
+    if unknown := [number for number in ids if number not in studies]:
+        raise UsageError(f"no study has the id {unknown[0]}: see `remote-tune records list`")
+    return [studies[number] for number in dict.fromkeys(ids or studies)]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value with its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+def estimate(samples: Sequence[float], over: Sequence[float] = (1.0,)) -> Estimate:
+    """A median, or the ratio of two, with a bootstrap interval."""
+    rng = np.random.default_rng(0)
+    top, bottom = (np.median(rng.choice(x, (RESAMPLES, len(x))), axis=1) for x in (samples, over))
+    low, high = np.quantile(top / bottom, [0.025, 0.975]).tolist()
+    return Estimate(float(np.median(samples) / np.median(over)), low, high)
+
+
+@dataclass(frozen=True)
+class Summary(Card):
+    study: Study
+    outcomes: dict[str, int]
+    best: Record | None  # the one that `run` and `export` use
+    winner: Winner | None
+    model_run: ModelRun | None
+
+    @classmethod
+    def of(cls, records: Records, study: Study) -> "Summary":
+        best = next(records.ranked(study), None)
+        return cls(
+            study, records.outcomes(study), best, records.winner(study), records.model_run(study)
+        )
+
+    @property
+    def trials(self) -> int:
+        return sum(self.outcomes.values())
+
+    @property
+    def where(self) -> str:
+        return target_text(Target(self.study.device, self.study.threads))
+
+    @property
+    def confirmed(self) -> Winner | None:
+        """The winner, unless a later trial that was never re-measured has overtaken it."""
+        return self.winner if self.winner and self.winner.record == self.best else None
+
+    @property
+    def best_ms(self) -> float | None:
+        timed = self.model_run or self.confirmed or (self.best and self.best.measurement)
+        return timed.latency_ms if timed else None
+
+    @property
+    def default_ms(self) -> float | None:
+        samples = self.winner.default_samples_ms if self.winner else ()
+        return float(np.median(samples)) if samples else None
+
+    @property
+    def schedule(self) -> str:
+        if self.confirmed and self.confirmed.schedule:
+            return self.confirmed.schedule
+        return f"{self.best.template}: {config_text(self.best.config)}" if self.best else ""
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "id": self.study.id,
+            "workload": self.study.workload,
+            **device_fields(self.study.device),
+            "threads": self.study.threads,
+            "trials": self.trials,
+            "outcomes": self.outcomes,
+            "default_ms": figure(self.default_ms),
+            "best_ms": figure(self.best_ms),
+            "confirmed": bool(self.confirmed),
+            "template": self.best and self.best.template,
+            "config": self.best and self.best.config,
+            "schedule": self.schedule or None,
+        }
+
+    def card(self) -> tuple[str, Rows]:
+        rows = [("id", str(self.study.id)), ("device", self.where)]
+        if run := self.model_run:
+            rows.append(("latency", f"{run.latency_ms:.4g} ms, end to end"))
+            rows += [("layer", f"{ms:9.3f} ms  {how:9}{name}") for name, ms, how in run.layers]
+            return self.study.workload, rows
+        counts = ", ".join(f"{count} {outcome}" for outcome, count in self.outcomes.items())
+        rows.append(("trials", f"{self.trials}: {counts}" if counts else "none"))
+        if self.default_ms:
+            rows.append(("default", f"{self.default_ms:.4g} ms"))
+        if self.best_ms:
+            rows.append(
+                ("best", f"{self.best_ms:.4g} ms" + "; not re-measured" * (not self.confirmed))
+            )
+            rows.append(("schedule", self.schedule))
+        return self.study.workload, rows
