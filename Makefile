@@ -1,12 +1,15 @@
 # Every target sets up what it needs. Python 3.11 or later must be installed.
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint requirements.lock --editable
+TESTS ?= tests
 DEMO := conv2d input=1x3x224x224 weight=64x3x7x7 stride=3 pad=2
 SYSROOTS := $(addsuffix /ready,$(addprefix .emulation/,arm64 armhf mali))
 HAS_OPENCL := $(BIN)/python -c "import pyopencl as cl; \
 	assert any(p.get_devices() for p in cl.get_platforms())" 2>/dev/null
 
-.PHONY: demo test lint test-emulated test-board emulation bench golden opencl proto tutorials
+.PHONY: demo test lint test-emulated test-board test-oldest emulation bench golden lock opencl proto \
+	tutorials
 
 demo: opencl
 	$(BIN)/remote-tune tune $(DEMO) --simulate rk3399 --device opencl --trials 32
@@ -29,6 +32,18 @@ test-board: .venv/dev
 	@test -n "$$KEY" || { echo "name the board's key: make test-board KEY=rk3399"; exit 2; }
 	$(BIN)/pytest tests/board --key "$$KEY" --board-report "board-report-$$KEY.json"
 
+# With each dependency at the oldest version that pyproject.toml allows. TESTS= names fewer tests.
+test-oldest: .venv/dev
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/oldest
+	$(BIN)/uv pip compile --quiet --resolution lowest-direct --no-deps pyproject.toml -o .venv/oldest/pins
+	$(BIN)/uv pip install --quiet --python .venv/oldest -c .venv/oldest/pins -e '.[dev]'
+	.venv/oldest/bin/pytest $(TESTS)
+
+# Keeps the locked versions where it can. Remove the file first to take the newest.
+lock: .venv/dev
+	$(BIN)/uv pip compile --quiet --universal --extra dev --extra pocl --python-version 3.11 \
+		--no-annotate --custom-compile-command "make lock" pyproject.toml -o requirements.lock
+
 emulation: $(SYSROOTS)
 
 bench: .venv/bench opencl
@@ -42,7 +57,7 @@ tutorials: .venv/dev opencl
 
 opencl: .venv/base
 	@$(HAS_OPENCL) || { echo "No OpenCL driver here: installing PoCL into .venv"; \
-		$(BIN)/pip install --quiet -e '.[pocl]'; }
+		$(INSTALL) '.[pocl]'; }
 
 # Stubs from this old generator load under Debian 12's protobuf, and under the newest.
 proto:
@@ -50,13 +65,13 @@ proto:
 	.venv/protoc/bin/pip install --quiet grpcio-tools==1.51.3
 	.venv/protoc/bin/python -m grpc_tools.protoc -I. --python_out=. remote_tune/protocol/tracker.proto
 
-.venv/base: pyproject.toml
+.venv/base: pyproject.toml requirements.lock
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -e .
+	$(INSTALL) .
 	touch $@
 
 .venv/dev .venv/bench: .venv/base
-	$(BIN)/pip install --quiet -e '.[$(@F)]'
+	$(INSTALL) '.[$(@F)]'
 	touch $@
 
 .emulation/%/ready:

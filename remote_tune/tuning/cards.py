@@ -42,5 +42,6 @@ class Card(ABC):
         title, rows = self.card()
         return f"<b>{html.escape(title)}</b>{html_table(rows)}"
 
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(str(self))
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        """IPython would take a subclass's generated `__repr__` over an inherited `_repr_pretty_`."""
+        return {"text/plain": str(self)}

@@ -1,14 +1,83 @@
-import re
+"""What the README and the manual tell users to type, as they have it."""
 
-from tests.support.farm import ROOT, command
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+import remote_tune
+from remote_tune.cli import cli
+from tests.support.farm import BIN, ROOT, command, stored
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 
 
-def test_the_python_example_runs(home):
-    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)[1]
-    done = command("-c", code, program="python")
-    assert (done.returncode, "4 ok" in done.stdout) == (0, True), done.stderr
+def blocks(page, language):
+    return re.findall(rf"(?s)```{language}\n(.*?)```", (ROOT / page).read_text())
+
+
+def lines(block):
+    return [shlex.split(line, comments=True) for line in block.splitlines()]
+
+
+def test_the_readmes_demo_runs(home):
+    (demo, test), _ = map(lines, blocks("README.md", "sh"))
+    assert test == ["make", "test"]
+    done = subprocess.run(demo, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"(?s)simulated.*: 32 ok", done.stdout)
+
+
+def test_the_readmes_three_commands_reach_a_board(farm, tmp_path, monkeypatch):
+    """Only the addresses differ: the tracker keeps to loopback, on a free port."""
+    monkeypatch.chdir(tmp_path)
+    text = blocks("README.md", "sh")[1].replace("0.0.0.0", "127.0.0.1 --port 0")
+    pack, tracker, server, tune = lines(text.replace("&&", "\n"))
+    assert command(*pack[1:], program=pack[0]).returncode == 0
+    address = farm.spawn(BIN / tracker[0], *tracker[1:]).expect(r"listening on (\S+)")[1]
+    filled = {"python3": sys.executable, "HOST:9190": address, "TOKEN": farm.token("board")}
+    farm.spawn(*(filled.get(word, word) for word in server)).expect("joined")
+    where = {"REMOTE_TUNE_TRACKER": address}
+    done = command(*tune[1:], "--trials", 3, program=tune[0], env=where)
+    assert done.returncode == 0, done.stderr
+    assert [record.measurement.outcome for record in stored()] == ["ok"] * 3
+
+
+@pytest.mark.parametrize(
+    ("page", "number", "printed"),
+    [
+        ("python.md", 0, "4 ok"),
+        ("own-kernels.md", 0, "4 ok"),
+        ("tvm.md", 0, "8 ok"),
+        ("tvm.md", 1, "'ok'"),
+    ],
+)
+def test_the_python_examples_run(home, tmp_path, page, number, printed):
+    (tmp_path / "scale.cl").write_text(blocks("docs/own-kernels.md", "c")[0])
+    (tmp_path / "example.py").write_text(blocks(f"docs/{page}", "python")[number])
+    done = command("example.py", program="python", cwd=tmp_path)
+    assert (done.returncode, printed in done.stdout) == (0, True), done.stdout + done.stderr
+
+
+def test_every_command_is_in_the_manual():
+    page = (ROOT / "docs/commands.md").read_text()
+    assert [name for name in cli.commands if f"`{name}" not in page] == []
+
+
+def test_every_public_name_loads():
+    assert all(getattr(remote_tune, name) for name in remote_tune.__all__)
+
+
+def test_bash_completes_commands_and_profiles():
+    script = """eval "$(remote-tune completion bash)"
+    COMP_WORDS=("$@") COMP_CWORD=$(($# - 1))
+    _remote_tune_completion remote-tune && echo "${COMPREPLY[@]}" """
+    for typed, offered in (("rec", "records"), ("tune --simulate rk33", "rk3399")):
+        words = ["bash", "-c", f"PATH={shlex.quote(str(BIN))}:$PATH; {script}", "bash"]
+        done = subprocess.run([*words, "remote-tune", *typed.split()], capture_output=True)
+        assert done.stdout.decode().split() == [offered], done.stderr
 
 
 def test_every_link_leads_somewhere():
@@ -20,9 +89,7 @@ def test_every_link_leads_somewhere():
     assert links
     for page, name, anchor in links:
         target = page.parent / name if name else page
-        headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
-        assert anchor in ["", *(h.lower().replace(" ", "-") for h in headings)], (
-            page,
-            name,
-            anchor,
-        )
+        assert target.is_file(), (page, name)
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
+            assert anchor in [h.lower().replace(" ", "-") for h in headings], (page, name, anchor)

@@ -5,15 +5,13 @@ import pytest
 from tests.support.farm import ROOT
 
 FIRST = ROOT / "tutorials/01_opencl_on_an_arm_board.ipynb"
-
-
 SECOND = ROOT / "tutorials/02_tune_and_deploy_a_model.ipynb"
+THIRD = ROOT / "tutorials/03_your_own_kernel.ipynb"
 
 
 def printed(notebook):
-    return "".join(
-        out.get("text", "") for cell in notebook.cells for out in cell.get("outputs", [])
-    )
+    outputs = [out for cell in notebook.cells for out in cell.get("outputs", [])]
+    return "".join(out.get("text") or out.get("data", {}).get("text/html", "") for out in outputs)
 
 
 @pytest.mark.parametrize("on_a_farm", [False, True])
@@ -42,3 +40,13 @@ def test_the_model_reaches_a_c_program(home):
     for text in (saved, printed(notebook)):
         assert "3 of 3 tuned" in text
         assert "the C program agrees with ONNX Runtime" in text
+
+
+def test_a_hand_written_kernel_is_tuned_and_its_mistakes_are_named(home):
+    notebook = nbformat.read(THIRD, 4)
+    saved = printed(notebook)
+    nbclient.NotebookClient(notebook, timeout=300).execute()
+    for text in (saved, printed(notebook)):
+        for phrase in (": 12 ok", ": 24 ok", "wrong_result: ", "compile_error: ", "times b is b"):
+            assert phrase in text
+        assert "report.html" in text
