@@ -1,13 +1,14 @@
 """All the ways to compute one workload on one target, as one table for the search."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from remote_tune.compiler.builder import ProgramBuilder
+from remote_tune.protocol import geometry
 from remote_tune.protocol.errors import Error
 from remote_tune.protocol.program import Program
 from remote_tune.schedules.limits import Limits, Target
@@ -35,6 +36,17 @@ class Candidate:
         limits = limits_for(self.workload, self.target)
         words = self.template.describe(self.workload, limits, self.config)
         return f"{self.template.name}: {words}" if self.template.has_rivals else words
+
+    @property
+    def group(self) -> dict[str, int]:
+        """The work-group's sides, if they are knobs."""
+        return {name: self.config[name] for name in GROUP_NAMES if name in self.config}
+
+    def held_to(self, limit: int) -> "Candidate":
+        """With the work-group that a board really launches under a kernel's limit; 0 is none."""
+        sides = list(self.group.values())
+        held = geometry.shrink(sides, limit, sides) if limit else sides
+        return replace(self, config=self.config | dict(zip(self.group, held, strict=True)))
 
     def build(self) -> Program:
         return self.emit().program()

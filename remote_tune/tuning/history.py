@@ -31,7 +31,8 @@ def best_candidate(records: Records, candidates: Candidates) -> tuple[Candidate,
             for record in records.ranked(study):
                 template = templates.get((record.template, record.revision))
                 if template and template.admits(workload, record.config):
-                    return Candidate(workload, target, template, record.config), True
+                    candidate = Candidate(workload, target, template, record.config)
+                    return candidate.held_to(record.group_limit), True
     return candidates[candidates.default], False
 
 

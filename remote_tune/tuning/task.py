@@ -10,7 +10,7 @@ from remote_tune.protocol import wire
 from remote_tune.protocol.blobs import digest_of
 from remote_tune.protocol.program import Program
 from remote_tune.protocol.trial import Measurement, Outcome, Result, Timing, Trial
-from remote_tune.schedules.candidates import Candidates
+from remote_tune.schedules.candidates import Candidate, Candidates
 from remote_tune.search.strategy import Search
 from remote_tune.tuning import history
 from remote_tune.tuning.case import CAREFUL, Case, run_limit_s
@@ -118,16 +118,20 @@ class Task:
 
     def tell(self, row: int, program: Program | None, result: Result) -> None:
         candidate, (measurement,) = self.candidates[row], result.measurements
+        limit = _group_limit(program, measurement, self.candidates.limits.legal_group)
+        group = self.candidates.extent(row, "group")
+        if measurement.outcome is Outcome.OK and 0 < limit < group:
+            group = math.prod(candidate.held_to(limit).group.values())
         record = Record(
             candidate.template.name,
             candidate.template.revision,
             candidate.config,
             measurement,
-            _group_limit(program, measurement, self.candidates.limits.legal_group),
+            limit,
             program_digest(program) if program else "",
             result.board,
             result.sensors,
-            self.candidates.extent(row, "group"),
+            group,
             self.candidates.extent(row, "outputs"),
         )
         self._records.add(self._study, record)
@@ -163,7 +167,7 @@ class Task:
             default = self._final.get(self.candidates.default)
             samples = self._final[best].samples_ms, default.samples_ms if default else ()
             self._records.crown(
-                self._study, self.done[best], *samples, self.candidates[best].describe()
+                self._study, self.done[best], *samples, self._as_launched(best).describe()
             )
 
     def store_source(self, source: str) -> None:
@@ -172,7 +176,7 @@ class Task:
     def result(self, time_s: dict[str, float]) -> TuneResult:
         measured = self._final or {row: record.measurement for row, record in self.done.items()}
         best, default = _fastest(measured), measured.get(self.candidates.default)
-        winner = None if best is None else self.candidates[best]
+        winner = None if best is None else self._as_launched(best)
         failures = [
             Failure(self.candidates[row], record.measurement.outcome, record.measurement.message)
             for row, record in self.done.items()
@@ -205,6 +209,9 @@ class Task:
         inputs = workload.sample_inputs()
         expected = workload.reference(inputs) | self._stand_in.expected
         return Case(self._link, self.candidates.target, inputs, expected)
+
+    def _as_launched(self, row: int) -> Candidate:
+        return self.candidates[row].held_to(self.done[row].group_limit)
 
     def _error_growth(self, rows: Sequence[int]) -> float:
         return max(

@@ -8,6 +8,7 @@ import remote_tune
 from remote_tune import Outcome
 from remote_tune.protocol.profiles import load_profile
 from remote_tune.protocol.trial import Measurement, Result
+from remote_tune.schedules.candidates import Candidates
 from remote_tune.schedules.matmul import TiledMatmul
 from remote_tune.server.agent import Runner
 from tests.support.boards import stand_in
@@ -118,6 +119,18 @@ def test_after_a_refusal_the_search_stays_under_that_size_for_kernels_like_it(fa
     for group, tile in map(size, stored()[len(earlier) :]):
         assert not any(group >= bad_group and tile >= bad_tile for bad_group, bad_tile in refused)
     assert result.winner.config["group_x"] * result.winner.config["group_y"] <= 16
+
+
+def test_a_winner_whose_group_was_shrunk_is_named_by_the_size_that_ran(home, rk3399, monkeypatch):
+    heaviest = property(lambda c: int(np.nanargmax(c.column("outputs") * c.column("group"))))
+    monkeypatch.setattr(Candidates, "default", heaviest)
+    result = rk3399.tune("matmul a=256x64 b=64x256", trials=1)
+    (record,) = stored()
+    asked = record.config["group_x"] * record.config["group_y"]
+    x, y = result.winner.group.values()
+    assert x * y == record.work_group <= record.group_limit < asked
+    assert result.winner.describe().endswith(f"work-groups of {x} x {y}")
+    assert result.winner.describe() in str(rk3399.run("matmul a=256x64 b=64x256"))
 
 
 def test_wrong_arrays_are_refused_and_never_converted(cpu):
