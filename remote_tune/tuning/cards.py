@@ -43,5 +43,5 @@ class Card(ABC):
         return f"<b>{html.escape(title)}</b>{html_table(rows)}"
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
-        """IPython would take a subclass's generated `__repr__` over an inherited `_repr_pretty_`."""
+        """IPython prefers a subclass's generated `__repr__` to an inherited `_repr_pretty_`."""
         return {"text/plain": str(self)}
