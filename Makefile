@@ -3,6 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint requirements.lock --editable
 TESTS ?= tests
+IN_PARALLEL := --numprocesses 2 --dist worksteal
 DEMO := conv2d input=1x3x224x224 weight=64x3x7x7 stride=3 pad=2
 SYSROOTS := $(addsuffix /ready,$(addprefix .emulation/,arm64 armhf mali))
 HAS_OPENCL := $(BIN)/python -c "import pyopencl as cl; \
@@ -15,7 +16,7 @@ demo: opencl
 	$(BIN)/remote-tune tune $(DEMO) --simulate rk3399 --device opencl --trials 32
 
 test: lint opencl
-	$(BIN)/pytest
+	$(BIN)/pytest $(IN_PARALLEL)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -25,7 +26,7 @@ lint: .venv/dev
 
 # Needs Debian's qemu-user and oclgrind, and downloads 300 MB of Debian packages.
 test-emulated: .venv/dev opencl emulation
-	$(BIN)/pytest -m emulated
+	$(BIN)/pytest $(IN_PARALLEL) -m emulated
 
 # The tracker and token come from REMOTE_TUNE_TRACKER and REMOTE_TUNE_TOKEN, or this machine.
 test-board: .venv/dev
@@ -37,7 +38,7 @@ test-oldest: .venv/dev
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/oldest
 	$(BIN)/uv pip compile --quiet --resolution lowest-direct --no-deps pyproject.toml -o .venv/oldest/pins
 	$(BIN)/uv pip install --quiet --python .venv/oldest -c .venv/oldest/pins -e '.[dev]'
-	.venv/oldest/bin/pytest $(TESTS)
+	.venv/oldest/bin/pytest $(IN_PARALLEL) $(TESTS)
 
 # Keeps the locked versions where it can. Remove the file first to take the newest.
 lock: .venv/dev

@@ -105,7 +105,7 @@ def _progress(timed: Sequence[tuple[int, Record, float]], seconds: Sequence[floa
         "y": [y for _, y in steps],
         "mode": "lines",
         "line": {"color": BLUE, "width": 2.5, "shape": "hv"},
-        "hovertemplate": "best %{y:.4g} ms<extra></extra>",
+        "hoverinfo": "skip",  # each corner lies on a dot, which says more
     }
     which = "each right trial" if len(shown) == len(timed) else f"{len(shown)} of the right trials"
     figure = _figure([dots, line], _axis("seconds of tuning"), _axis("ms", type="log"))

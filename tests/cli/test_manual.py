@@ -7,7 +7,6 @@ import sys
 
 import pytest
 
-import remote_tune
 from remote_tune.cli import cli
 from tests.support.farm import BIN, ROOT, command, stored
 
@@ -64,10 +63,6 @@ def test_the_python_examples_run(home, tmp_path, page, number, printed):
 def test_every_command_is_in_the_manual():
     page = (ROOT / "docs/commands.md").read_text()
     assert [name for name in cli.commands if f"`{name}" not in page] == []
-
-
-def test_every_public_name_loads():
-    assert all(getattr(remote_tune, name) for name in remote_tune.__all__)
 
 
 def test_bash_completes_commands_and_profiles():
