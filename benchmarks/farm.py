@@ -40,6 +40,7 @@ from tests.support.relay import Relay
 BOARD = load_profile("rk3399").board
 STAND_IN_S = 0.5  # half of a published trial on an RK3399
 DELAY_S = 0.025  # each way, for counting round trips
+ENDLESS = "matmul a=360x480 b=480x384"  # a space that the soak cannot use up
 
 
 @contextlib.contextmanager
@@ -214,16 +215,7 @@ def soak(seconds):
     The tracker is spared in the second half and one server throughout, to show their memory.
     """
     rng, kills, memory, seen = random.Random(0), [], {"tracker": [], "server": []}, []
-    words = (
-        "tune",
-        "matmul a=192x192 b=192x192",
-        "--device",
-        "cpu",
-        "--threads",
-        1,
-        "--trials",
-        10**6,
-    )
+    words = ("tune", ENDLESS, "--device", "cpu", "--threads", 1, "--trials", 10**6)
     with new_farm() as farm:
         steady, victim = farm.start_board("--name", "steady"), farm.start_board("--name", "victim")
         job, started = farm.start_job(*words), time.monotonic()

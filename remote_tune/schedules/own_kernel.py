@@ -74,10 +74,7 @@ class OwnKernel(Template):
                 (space.columns["group"] <= most) & (space.columns[name] <= longest),
             )
             _restrict(space, waiting)
-        for name, size in zip(GROUP_NAMES, workload.global_size, strict=False):
-            items = _sizes(space, size)
-            rule = f"local divides global = {size.text}"
-            space.keep(rule, "OpenCL 1.2 needs whole work-groups", items % space.columns[name] == 0)
+        _bound_launch(space, workload)
         _bound_local_memory(space, workload, limits.opencl.local_memory_bytes)
         if not fixed and len(space):
             space.columns["prior"] = _prior(space, list(workload.parameters))
@@ -134,6 +131,21 @@ def _sides(space: Space, size: Expression, longest: int) -> list[int]:
         return [side for side in GROUP_SIDES if side <= longest]
     items = np.unique(_sizes(space, size))
     return [side for side in range(1, longest + 1) if side == 1 or (items % side == 0).any()]
+
+
+def _bound_launch(space: Space, kernel: OpenCLKernel) -> None:
+    """Also shows the cost model the launch's size, which tells how much one work-item does.
+
+    These columns have a space in their names, so that no parameter can share one.
+    """
+    space.columns["all items"] = np.ones(len(space))
+    for name, size in zip(GROUP_NAMES, kernel.global_size, strict=False):
+        items = _sizes(space, size)
+        space.columns[f"{name} items"] = items
+        space.columns["all items"] = space.columns["all items"] * items
+        rule = f"local divides global = {size.text}"
+        space.keep(rule, "OpenCL 1.2 needs whole work-groups", items % space.columns[name] == 0)
+    space.columns["all groups"] = space.columns["all items"] / space.columns["group"]
 
 
 def _bound_local_memory(space: Space, kernel: OpenCLKernel, most: int) -> None:

@@ -8,6 +8,9 @@ import pytest
 
 import remote_tune
 from remote_tune import Argument, OpenCLKernel
+from remote_tune.protocol.profiles import load_profile
+from remote_tune.schedules.candidates import Candidates
+from remote_tune.schedules.limits import Target
 from tests.support.deployment import run_example
 from tests.support.farm import ROOT, command, stored
 from tests.support.programs import CRASH, DOUBLE, HANG, HEAVY, SIZE, X, opencl_program
@@ -163,3 +166,19 @@ def test_values_may_be_words_and_records_outlive_a_longer_list(home, opencl):
 def test_a_cpu_refuses_it(cpu):
     with pytest.raises(remote_tune.UsageError, match="needs --device opencl"):
         cpu.tune(doubling(DOUBLE))
+
+
+def test_the_cost_model_sees_the_size_of_each_launch():
+    kernel = OpenCLKernel(
+        opencl_program(DOUBLE).source,
+        "k",
+        {"x": X, "y": OUTPUT},
+        ["64 // A", "16 // B"],
+        parameters={"A": [1, 4, 128], "B": [2, 32, 8]},
+    )
+    table = Candidates(kernel, Target(load_profile("rk3399").board.devices[0]))
+    configs = [table[row].config for row in range(len(table))]
+    items = [1024 // (c["A"] * c["B"]) for c in configs]
+    groups = [n // (c["group_x"] * c["group_y"]) for n, c in zip(items, configs, strict=True)]
+    assert set(items) == {512, 128, 32}
+    assert table.features(["all items", "all groups"]).T.tolist() == [items, groups]
