@@ -68,9 +68,9 @@ def stopwatch(run):
     return sample
 
 
-def in_turns(*timers):
-    rounds = [[timer() for timer in timers] for _ in range(ROUNDS)]
-    return [float(np.median(np.concatenate(side))) for side in zip(*rounds, strict=True)]
+def in_turns(*timers, rounds=ROUNDS):
+    samples = [[timer() for timer in timers] for _ in range(rounds)]
+    return [float(np.median(np.concatenate(side))) for side in zip(*samples, strict=True)]
 
 
 def run_suite(name, threads, seconds, listing):

@@ -8,7 +8,6 @@ turns, with their values checked. A ratio above 1 means that ours is faster.
 
 import argparse
 import random
-import statistics
 import warnings
 
 import kernel_tuner
@@ -19,6 +18,7 @@ from benchmarks.kernels import in_turns
 from benchmarks.scratch import empty_records
 
 SIZE = 512
+ROUNDS = 40  # the winners are close, and one timing can be off by half
 SOURCE = f"""#define SIZE {SIZE}
 #define JOIN(a, b) a##b
 #define WIDE(name, width) JOIN(name, width)
@@ -96,15 +96,16 @@ def main():
             with empty_records():
                 ours = session.tune(kernel(PARAMETERS), trials=args.trials, seed=seed).winner.config
             winners = [ours, *(peer_winner(name, args.trials, seed) for name in args.strategies)]
-            rows.append(in_turns(*(timer(session, config) for config in winners)))
-            print(
-                seed,
-                *(f"{n} {ms:.3f} ms" for n, ms in zip(names, rows[-1], strict=True)),
-                flush=True,
-            )
-    means = [statistics.mean(column) for column in zip(*rows, strict=True)]
-    for name, mean_ms in zip(names, means, strict=True):
-        print(f"{name}: mean {mean_ms:.3f} ms, ratio {mean_ms / means[0]:.3f}")
+            rows.append(in_turns(*(timer(session, config) for config in winners), rounds=ROUNDS))
+            for name, ms, config in zip(names, rows[-1], winners, strict=True):
+                print(f"seed {seed}, {name}: {ms:.3f} ms {list(config.values())}", flush=True)
+    times = np.array(rows).T
+    ours_ms = times[0].mean()
+    print(f"ours: mean {ours_ms:.3f} ms")
+    for name, theirs in zip(args.strategies, times[1:], strict=True):
+        error = np.std(theirs - times[0], ddof=1) / np.sqrt(args.seeds) / ours_ms
+        ratio = f"ratio {theirs.mean() / ours_ms:.3f}, with a standard error of {error:.3f}"
+        print(f"{name}: mean {theirs.mean():.3f} ms, {ratio}")
 
 
 if __name__ == "__main__":
