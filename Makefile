@@ -9,6 +9,9 @@ SYSROOTS := $(addsuffix /ready,$(addprefix .emulation/,arm64 armhf mali))
 HAS_OPENCL := $(BIN)/python -c "import pyopencl as cl; \
 	assert any(p.get_devices() for p in cl.get_platforms())" 2>/dev/null
 
+# The tests start hundreds of processes, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint test-emulated test-board test-oldest emulation bench golden lock opencl proto \
 	tutorials
 

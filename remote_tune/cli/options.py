@@ -37,7 +37,7 @@ def duration(text: str) -> float:
     compact = "".join(text.lower().split())
     part = r"([0-9]+(?:\.[0-9]+)?)(ms|min|sec|[smh]|$)"
     if len(compact) > 40 or not re.fullmatch(f"(?:{part})+", compact):
-        raise ValueError(f"{text!r} should be a time such as 90s, 10m or 1h30m")
+        raise click.BadParameter(f"{text!r} should be a time such as 90s, 10m or 1h30m")
     return sum(float(number) * SECONDS[unit] for number, unit in re.findall(part, compact))
 
 

@@ -77,31 +77,28 @@ def as_csv(records: Records, studies: Sequence[Study]) -> str:
     return out.getvalue()
 
 
+def _t4_result(record: Record, name_template: bool) -> dict[str, Any]:
+    measurement = record.measurement
+    template = {"template": record.template} if name_template else {}
+    time = {"name": "time", "value": measurement.latency_ms, "unit": "ms"}
+    return {
+        "timestamp": _timestamp(record),
+        "configuration": template | record.config,
+        "times": {"runtimes": measurement.samples_ms},
+        "invalidity": INVALIDITY[measurement.outcome],
+        "correctness": int(measurement.outcome is Outcome.OK),
+        # Kernel Tuner 1.1's schema takes numbers only, so a failure has no measurement.
+        "measurements": [time] if measurement.latency_ms else [],
+        "objectives": ["time"],
+    }
+
+
 def as_t4(records: Records, studies: Sequence[Study]) -> str:
     if len(studies) != 1:
         raise UsageError("a T4 file holds one study: give its id, from `remote-tune records list`")
     trials = list(records.trials(studies[0]))
     several = len({record.template for record in trials}) > 1
-    results = [
-        {
-            "timestamp": _timestamp(record),
-            "configuration": {"template": record.template, **record.config}
-            if several
-            else record.config,
-            "times": {"runtimes": record.measurement.samples_ms},
-            "invalidity": INVALIDITY[record.measurement.outcome],
-            "correctness": int(record.measurement.outcome is Outcome.OK),
-            "measurements": [
-                {
-                    "name": "time",
-                    "value": record.measurement.latency_ms or record.measurement.outcome.value,
-                    "unit": "ms",
-                }
-            ],
-            "objectives": ["time"],
-        }
-        for record in trials
-    ]
+    results = [_t4_result(record, several) for record in trials]
     metadata = {"timeunit": "milliseconds", **_study_fields(studies[0])}
     return (
         json.dumps({"schema_version": T4_VERSION, "metadata": metadata, "results": results}) + "\n"

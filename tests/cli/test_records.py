@@ -82,6 +82,7 @@ def test_t4_meets_kernel_tuners_own_schema(records, tmp_path):
         written, json.loads(metadata.distribution("kernel_tuner").locate_file(name).read_text())
     )
     assert [r["invalidity"] for r in written["results"]] == ["correct"] * 4 + ["correctness"]
+    assert [len(r["measurements"]) for r in written["results"]] == [1, 1, 1, 1, 0]
     assert written["metadata"]["simulated"]
 
 
