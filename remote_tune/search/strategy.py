@@ -126,10 +126,10 @@ class Search:
         if self._prior is None:
             return int(self._rng.choice(rows))
         tried = np.flatnonzero(~self._open)
-        novelty = np.ones(len(rows))
+        novelty: NDArray[np.intp] = np.ones(len(rows), np.intp)
         if len(tried):
             tried = self._rng.choice(tried, min(len(tried), 64), replace=False)
-            novelty = np.min([self._distance(rows, int(row)) for row in tried], axis=0)
+            novelty = np.stack([self._distance(rows, int(row)) for row in tried]).min(axis=0)
         noise = self._rng.uniform(0.9, 1.0, len(rows))
         return int(rows[np.argmax(self._prior[rows] * (1 + 0.05 * novelty) * noise)])
 
