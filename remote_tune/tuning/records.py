@@ -27,7 +27,7 @@ class Records:
         self.path = path or data_folder() / "records.sqlite"
         with self._explained():
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            self._db = sqlite3.connect(self.path, BUSY_LIMIT_S, isolation_level=None)
+            self._db = sqlite3.connect(self.path, timeout=BUSY_LIMIT_S, isolation_level=None)
             self._db.row_factory = sqlite3.Row
             try:
                 self._open()
