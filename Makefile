@@ -8,6 +8,9 @@ DEMO := conv2d input=1x3x224x224 weight=64x3x7x7 stride=3 pad=2
 SYSROOTS := $(addsuffix /ready,$(addprefix .emulation/,arm64 armhf mali))
 HAS_OPENCL := $(BIN)/python -c "import pyopencl as cl; \
 	assert any(p.get_devices() for p in cl.get_platforms())" 2>/dev/null
+# Exported programs need the system's OpenCL loader. Where there is none, the tests use PyOpenCL's.
+WITH_LOADER := $(BIN)/python -c "import ctypes; ctypes.CDLL('libOpenCL.so.1')" 2>/dev/null || \
+	export LD_LIBRARY_PATH=$(CURDIR)/.venv/loader PYOPENCL_HOME=$(CURDIR)/.venv/loader/pyopencl;
 
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -18,8 +21,8 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: opencl
 	$(BIN)/remote-tune tune $(DEMO) --simulate rk3399 --device opencl --trials 32
 
-test: lint opencl
-	$(BIN)/pytest $(IN_PARALLEL)
+test: lint opencl .venv/loader
+	@$(WITH_LOADER) $(BIN)/pytest $(IN_PARALLEL) $(TESTS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -37,11 +40,11 @@ test-board: .venv/dev
 	$(BIN)/pytest tests/board --key "$$KEY" --board-report "board-report-$$KEY.json"
 
 # With each dependency at the oldest version that pyproject.toml allows. TESTS= names fewer tests.
-test-oldest: .venv/dev
+test-oldest: .venv/dev .venv/loader
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/oldest
 	$(BIN)/uv pip compile --quiet --resolution lowest-direct --no-deps pyproject.toml -o .venv/oldest/pins
 	$(BIN)/uv pip install --quiet --python .venv/oldest -c .venv/oldest/pins -e '.[dev]'
-	.venv/oldest/bin/pytest $(IN_PARALLEL) $(TESTS)
+	@$(WITH_LOADER) .venv/oldest/bin/pytest $(IN_PARALLEL) $(TESTS)
 
 # Keeps the locked versions where it can. Remove the file first to take the newest.
 lock: .venv/dev
@@ -77,6 +80,11 @@ proto:
 .venv/dev .venv/bench: .venv/base
 	$(INSTALL) '.[$(@F)]'
 	touch $@
+
+.venv/loader: .venv/base
+	mkdir -p $@
+	cd $@ && ln -sf ../lib/python*/site-packages/pyopencl . && \
+		ln -sf pyopencl/.libs/libOpenCL-* libOpenCL.so.1
 
 .emulation/%/ready:
 	emulation/setup.sh $(@D) $*

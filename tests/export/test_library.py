@@ -85,6 +85,14 @@ def test_launches_are_held_to_the_limit_and_binaries_are_cached(opencl, tmp_path
     assert (done.returncode, "no OpenCL driver" in done.stderr) == (1, True)
 
 
+def test_a_missing_loader_is_named(opencl, tmp_path):
+    exported = export_library(CONV, tmp_path / "out", opencl)
+    for name in ("libOpenCL.so.1", "libOpenCL.so"):
+        (tmp_path / name).touch()  # hides the system's
+    done, _ = run_example(exported, CONV.sample_inputs(), env={"LD_LIBRARY_PATH": str(tmp_path)})
+    assert (done.returncode, "apt install ocl-icd-libopencl1" in done.stderr) == (1, True)
+
+
 def test_a_long_launch_is_sliced_for_the_watchdog():
     program = programs.opencl_program("", flexible=True, operations=6 * 10**9)
     source, _ = tables.tables(program, profile_target("rk3399"), (), {})

@@ -57,13 +57,17 @@ static unsigned choose(driver *cl, int *is_gpu) {
 
 int driver_open(driver *cl) {
     unsigned best = 0;
-    int on_gpu = 0, status;
+    int on_gpu = 0, any_loaded = 0, status;
     for (size_t i = 0; i < sizeof LIBRARIES / sizeof *LIBRARIES && !on_gpu; i++) {
         driver other = {0};
+        if (!load(&other, LIBRARIES[i])) continue;
+        any_loaded = 1;
         int is_gpu = 0;
-        unsigned rating = load(&other, LIBRARIES[i]) ? choose(&other, &is_gpu) : 0;
+        unsigned rating = choose(&other, &is_gpu);
         if (rating > best) best = rating, on_gpu = is_gpu, *cl = other;
     }
+    if (!any_loaded) /* the server may still work, since PyOpenCL's wheel has a loader of its own */
+        return fail("cannot load libOpenCL.so.1 or libmali: `sudo apt install ocl-icd-libopencl1`");
     if (!best) return fail("no OpenCL driver offers a device: run `rpc_server --doctor` here");
     if (program.wants_gpu && !on_gpu)
         fprintf(stderr, "note: no GPU has OpenCL here, so kernels for %s run on %s\n",
