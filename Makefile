@@ -10,7 +10,8 @@ HAS_OPENCL := $(BIN)/python -c "import pyopencl as cl; \
 	assert any(p.get_devices() for p in cl.get_platforms())" 2>/dev/null
 # Exported programs need the system's OpenCL loader. Where there is none, the tests use PyOpenCL's.
 WITH_LOADER := $(BIN)/python -c "import ctypes; ctypes.CDLL('libOpenCL.so.1')" 2>/dev/null || \
-	export LD_LIBRARY_PATH=$(CURDIR)/.venv/loader PYOPENCL_HOME=$(CURDIR)/.venv/loader/pyopencl;
+	export PYOPENCL_HOME="$$PWD/.venv/loader/pyopencl" \
+	LD_LIBRARY_PATH="$$PWD/.venv/loader:$$PWD/.venv/loader/pyopencl/.libs";
 
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE

@@ -1,6 +1,8 @@
 import os
+import shutil
 
 import psutil
+import pyopencl
 
 from remote_tune.protocol.address import Address
 from remote_tune.protocol.tokens import Token
@@ -16,7 +18,9 @@ def examine(root, *options, env=None):
 
 def no_drivers(tmp_path):
     (tmp_path / "vendors").mkdir()
-    return {"OCL_ICD_VENDORS": str(tmp_path / "vendors"), "PYOPENCL_HOME": str(tmp_path)}
+    no_pocl = shutil.ignore_patterns("*.icd", "libpocl*")  # the pocl extra lives inside PyOpenCL
+    shutil.copytree(pyopencl.__path__[0], tmp_path / "packages/pyopencl", ignore=no_pocl)
+    return {"OCL_ICD_VENDORS": str(tmp_path / "vendors"), "PYTHONPATH": str(tmp_path / "packages")}
 
 
 def pocl_library():
