@@ -1,31 +1,32 @@
-"""Collects buffers and kernels into a Program. TVM is loaded only once a kernel needs it."""
+"""Collects buffers and kernels into a Program."""
 
 import contextlib
+import functools
+import hashlib
 import math
-from collections import OrderedDict
+import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
 
 from remote_tune.compiler import toolchain
+from remote_tune.compiler.cpu import objects
+from remote_tune.compiler.cpu import printer as llvm
+from remote_tune.compiler.cpu.writer import CpuWriter
+from remote_tune.compiler.kernel import KernelWriter
+from remote_tune.compiler.opencl import printer as opencl
+from remote_tune.compiler.opencl.writer import OpenCLWriter
+from remote_tune.compiler.statements import Function
+from remote_tune.compiler.targets import target_for
 from remote_tune.compiler.tensor import Tensor
+from remote_tune.expressions.arrays import Array
 from remote_tune.protocol.devices import Device
 from remote_tune.protocol.mali import SAFE_GROUP
 from remote_tune.protocol.program import Buffer, Kernel, Launch, Program, Role
 
-if TYPE_CHECKING:
-    from remote_tune.compiler.kernel import KernelWriter
-
-CACHED_KERNELS = 256
-
-# Candidates share their padding and packing kernels, and many differ only in work-group size.
-_compiled: OrderedDict[tuple[object, ...], Any] = OrderedDict()
-
-
-def _cached(key: tuple[object, ...], build: Callable[[], Any]) -> Any:
-    _compiled[key] = value = _compiled.pop(key, None) or build()
-    if len(_compiled) > CACHED_KERNELS:
-        _compiled.popitem(last=False)
-    return value
+MIN_SHARED_OPERATIONS = 1 << 15  # below this, waking the other threads costs more than it saves
 
 
 def plain_group(extents: Sequence[int]) -> tuple[int, ...]:
@@ -37,12 +38,18 @@ def plain_group(extents: Sequence[int]) -> tuple[int, ...]:
     return tuple(sides)
 
 
+def _named(stem: str, text: str) -> str:
+    """Kernels are named by content, so that equal ones are compiled once."""
+    return f"{stem}_{hashlib.sha256(text.encode()).hexdigest()[:12]}"
+
+
 class ProgramBuilder:
     def __init__(self, device: Device, threads: int) -> None:
         self.device, self.threads = device, threads
         self.label = ""  # given to the launches that follow
-        self.objects: dict[str, bytes] = {}
-        self._functions: dict[str, Any] = {}
+        self.constants: dict[str, Array] = {}  # the contents that are known now, by buffer
+        self._makers: dict[str, Callable[[], bytes]] = {}  # of a CPU's object files
+        self._listings: dict[str, Callable[[], str]] = {}
         self._buffers: dict[str, Buffer] = {}
         self._kernels: dict[str, Kernel] = {}
         self._launches: list[Launch] = []
@@ -50,89 +57,124 @@ class ProgramBuilder:
     def declare(self, buffer: Buffer, hint: str = "") -> Tensor:
         """The hint names it in source code. Nothing else of a name ever goes there."""
         self._buffers[buffer.name] = buffer
-        return Tensor(buffer.name, hint or "data", buffer.dtype, buffer.size)
+        return Tensor.dense(buffer.name, hint or "data", buffer.dtype, buffer.shape)
 
-    def scratch(self, hint: str, size: int, dtype: str) -> Tensor:
+    def scratch(self, hint: str, shape: int | Sequence[int], dtype: str) -> Tensor:
+        sizes = (shape,) if isinstance(shape, int) else tuple(shape)
         name = f"{hint}.{len(self._buffers)}"
-        return self.declare(Buffer(name, dtype, (size,), Role.SCRATCH), hint)
+        return self.declare(Buffer(name, dtype, sizes, Role.SCRATCH), hint)
+
+    def constant(self, hint: str, values: Array) -> Tensor:
+        """Equal contents are stored once."""
+        flat = np.ascontiguousarray(values).reshape(-1)
+        name = f"%{flat.dtype.name}.{hashlib.sha256(flat.view(np.uint8).data).hexdigest()[:20]}"
+        self.constants[name] = flat
+        tensor = self.declare(Buffer(name, flat.dtype.name, flat.shape, Role.CONSTANT), hint)
+        return tensor.viewed(values.shape)
 
     @contextlib.contextmanager
     def kernel(
         self, stem: str, dtype: str, operations: int, setup: bool = False
-    ) -> Iterator["KernelWriter"]:
-        from remote_tune.compiler.kernel import KernelWriter
-
-        writer = KernelWriter(self.device, dtype, self.threads)
-        yield writer
-        function = writer.function()
-        self._add(function, stem, writer.parameters, False, operations, setup, writer.group)
+    ) -> Iterator[KernelWriter]:
+        """`operations` is a rough count, by which a long launch is sliced for the watchdog."""
+        if self.device.cpu:
+            threads = self.threads if operations >= MIN_SHARED_OPERATIONS else 1
+            # Few CPUs can compute in half precision, and none of ours faster than it converts.
+            writer = CpuWriter(self.device, dtype.replace("float16", "float32"), threads)
+            yield writer
+            self._add_cpu(stem, writer.function(), setup)
+        else:
+            gpu = OpenCLWriter(self.device, dtype, 1)
+            yield gpu
+            self._add_opencl(stem, gpu.function(), gpu.group, operations, setup)
 
     def function(
-        self,
-        function: Any,
-        tensors: Sequence[Tensor],
-        stem: str = "main",
-        operations: int = 0,
-        group: Sequence[int] | None = None,
+        self, function: Any, tensors: Sequence[Tensor], stem: str = "main", operations: int = 0
     ) -> None:
-        """A PrimFunc from a TVM schedule, with one tensor for each of its parameters."""
-        self._add(function, stem, tensors, True, operations, False, group)
+        """A PrimFunc from a TVM schedule, with one dense tensor for each of its parameters."""
+        import tvm_ffi
+
+        from remote_tune.compiler import lowering
+
+        target, names = target_for(self.device), [tensor.name for tensor in tensors]
+        if self.device.cpu:
+            name = f"{stem}_{tvm_ffi.structural_hash(function) % 2**64:016x}"
+            content = lowering.cpu_object(function, name, target)
+            self._makers[name], self._listings[name] = lambda: content, function.script
+            self.launch(Kernel(name), Launch(name, tuple(names), label=self.label))
+            return
+        lowered = lowering.opencl_function(function, stem, target)
+        names += [self.scratch("temporary", size, dtype).name for dtype, size in lowered.scratch]
+        for call in lowered.calls:
+            args = tuple(names[position] for position in call.args)
+            if call.local is None:
+                self._launch_any_group(call.kernel, args, call.groups, None, operations, False)
+                continue
+            size = tuple(map(math.prod, zip(call.groups, call.local, strict=True)))
+            launch = Launch(call.kernel.name, args, size, call.local, label=self.label)
+            self.launch(call.kernel, launch)
 
     def launch(self, kernel: Kernel, launch: Launch) -> None:
         self._kernels[kernel.name] = kernel
         self._launches.append(launch)
 
+    @functools.cached_property
+    def objects(self) -> tuple[bytes, ...]:
+        """A CPU's kernels, compiled. Ask only when all have been added."""
+        if len(self._makers) <= 4:
+            return tuple(make() for make in self._makers.values())
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            return tuple(pool.map(lambda make: make(), self._makers.values()))
+
     def program(self) -> Program:
-        library = b""
-        if self.device.cpu:
-            library = toolchain.link(self.device.cpu.arch, list(self.objects.values()))
+        library = toolchain.link(self.device.cpu.arch, self.objects) if self.device.cpu else b""
         launches = sorted(self._launches, key=lambda launch: not launch.setup)
-        buffers, kernels = tuple(self._buffers.values()), tuple(self._kernels.values())
-        return Program(buffers, kernels, tuple(launches), library)
+        used = {name for launch in launches for name in launch.args}
+        buffers = (
+            b for b in self._buffers.values() if b.name in used or b.name not in self.constants
+        )
+        return Program(tuple(buffers), tuple(self._kernels.values()), tuple(launches), library)
 
     def listing(self) -> str:
-        """The kernels to read: OpenCL C, or for a CPU the TVMScript that LLVM was given."""
-        scripts = (f"# {name}\n{function.script()}\n" for name, function in self._functions.items())
+        """The kernels to read: OpenCL C; or for a CPU, the same loops in that notation."""
+        scripts = (f"// {name}\n{text()}\n" for name, text in self._listings.items())
         return "\n".join(scripts) or self.program().source
 
-    def _add(
+    def _add_cpu(self, stem: str, function: Function, setup: bool) -> None:
+        assert self.device.cpu
+        text = llvm.module_text(function, self.device.cpu)
+        name = _named(stem, text)
+        text = text.replace(llvm.ENTRY, f"__tvm_ffi_{name}")
+        self._makers[name] = functools.partial(objects.object_file, text, self.device)
+        self._listings[name] = functools.partial(opencl.listing, function, name)
+        args = tuple(tensor.name for tensor in function.parameters)
+        self.launch(Kernel(name), Launch(name, args, setup=setup, label=self.label))
+
+    def _add_opencl(
         self,
-        function: Any,
         stem: str,
-        tensors: Sequence[Tensor],
-        scheduled: bool,
+        function: Function,
+        group: Sequence[int] | None,
         operations: int,
         setup: bool,
-        group: Sequence[int] | None,
     ) -> None:
-        import tvm_ffi
+        text = opencl.source_text(function, self.device)
+        name = _named(stem, text)
+        args = tuple(tensor.name for tensor in function.parameters)
+        items = [extent for _, extent in function.work_items]
+        kernel = Kernel(name, text.replace(opencl.ENTRY, name))
+        self._launch_any_group(kernel, args, items, group, operations, setup)
 
-        from remote_tune.compiler import lowering
-        from remote_tune.compiler.targets import target_for
-
-        target, names = target_for(self.device), [tensor.name for tensor in tensors]
-        content = tvm_ffi.structural_hash(function) % 2**64
-        key = (self.device, stem, content, *(tensor.hint for tensor in tensors))
-        if self.device.cpu:
-            name = f"{stem}_{content:016x}"
-            self._functions[name] = function
-            self.objects[name] = _cached(
-                key, lambda: lowering.cpu_object(function, name, target, scheduled)
-            )
-            self.launch(Kernel(name), Launch(name, tuple(names), setup=setup, label=self.label))
-            return
-        lowered = _cached(key, lambda: lowering.opencl_function(function, stem, target, scheduled))
-        names += [self.scratch("temporary", size, dtype).name for dtype, size in lowered.scratch]
-        for call in lowered.calls:
-            flexible = call.local is None
-            local = call.local or tuple(group or plain_group(call.groups))
-            size = tuple(
-                count + -count % side if flexible else count * side
-                for count, side in zip(call.groups, local, strict=True)
-            )
-            args = tuple(names[position] for position in call.args)
-            sliceable = operations if flexible else 0
-            self.launch(
-                call.kernel,
-                Launch(call.kernel.name, args, size, local, setup, flexible, sliceable, self.label),
-            )
+    def _launch_any_group(
+        self,
+        kernel: Kernel,
+        args: tuple[str, ...],
+        items: Sequence[int],
+        group: Sequence[int] | None,
+        operations: int,
+        setup: bool,
+    ) -> None:
+        local = tuple(group or plain_group(items))
+        size = tuple(count + -count % side for count, side in zip(items, local, strict=True))
+        launch = Launch(kernel.name, args, size, local, setup, True, operations, self.label)
+        self.launch(kernel, launch)

@@ -1,4 +1,4 @@
-"""TVM's passes and code generators, for one PrimFunc at a time."""
+"""TVM's passes and code generators, for a function that was scheduled with TVM itself."""
 
 import hashlib
 import re
@@ -19,12 +19,6 @@ from remote_tune.protocol.program import Kernel
 PLACEHOLDER = "remote_tune_entry"
 NO_ASSERTS = {"tirx.disable_assert": True}  # with them, the code would need TVM's runtime
 
-# PoCL 3.1 has half arithmetic on Arm, but no vloadN or vstoreN for it. These are the same moves.
-HALF_MOVES = """\
-#define LOAD_HALVES(n, p) as_half##n(vload##n(0, (__global const ushort *)(p)))
-#define STORE_HALVES(n, v, p) vstore##n(as_ushort##n(v), 0, (__global ushort *)(p))
-"""
-
 
 @dataclass(frozen=True)
 class DeviceCall:
@@ -42,33 +36,23 @@ class OpenCLFunction:
     scratch: tuple[tuple[str, int], ...]  # dtype and size
 
 
-def _lower(function: Any, name: str, target: Any, scheduled: bool) -> tuple[Any, Any]:
-    """A function from a TVM schedule needs the whole pipeline, and a KernelWriter's does not."""
+def _lower(function: Any, name: str, target: Any) -> tuple[Any, Any]:
     module = tvm.IRModule({name: function.with_attr("global_symbol", name)})
     module = tirx.transform.BindTarget(target)(module)
-    if scheduled:
-        module = pipeline.default_s_tir_pipeline()[0](module)
-    else:
-        module = tirx.transform.MakePackedAPI()(tirx.transform.SplitHostDevice()(module))
-    return split_host_device_mods(module)
+    return split_host_device_mods(pipeline.default_s_tir_pipeline()[0](module))
 
 
-def cpu_module(function: Any, name: str, target: Any, scheduled: bool) -> Any:
-    with tvm.transform.PassContext(config=NO_ASSERTS):
-        host, _ = _lower(function, name, target, scheduled)
-        return codegen_build(pipeline.finalize_host_passes()(host), target)
-
-
-def cpu_object(function: Any, name: str, target: Any, scheduled: bool) -> bytes:
+def cpu_object(function: Any, name: str, target: Any) -> bytes:
     """An object file that exports `__tvm_ffi_<name>`."""
-    with tempfile.TemporaryDirectory() as folder:
+    with tvm.transform.PassContext(config=NO_ASSERTS), tempfile.TemporaryDirectory() as folder:
+        host, _ = _lower(function, name, target)
         path = Path(folder) / "kernel.o"
-        cpu_module(function, name, target, scheduled).write_to_file(str(path))
+        codegen_build(pipeline.finalize_host_passes()(host), target).write_to_file(str(path))
         return path.read_bytes()
 
 
-def opencl_function(function: Any, stem: str, target: Any, scheduled: bool) -> OpenCLFunction:
-    host, devices = _lower(function, PLACEHOLDER, target, scheduled)
+def opencl_function(function: Any, stem: str, target: Any) -> OpenCLFunction:
+    host, devices = _lower(function, PLACEHOLDER, target)
     launches: list[Any] = []
     scratch: list[Any] = []
     body = host[PLACEHOLDER].body
@@ -84,7 +68,7 @@ def opencl_function(function: Any, stem: str, target: Any, scheduled: bool) -> O
     origins = _origins(body)
     known = [*function.params, *scratch]
     ((device_target, kernels),) = devices.items()
-    finish = pipeline.finalize_device_passes() if scheduled else tirx.transform.LowerIntrin()
+    finish = pipeline.finalize_device_passes()
     calls = []
     for launch in launches:
         name, tags = launch.args[0].value, list(launch.attrs.launch_params)
@@ -136,6 +120,5 @@ def _any_group_size(source: str, extents: tuple[int, ...]) -> str:
 def _named(source: str, old: str, stem: str) -> Kernel:
     """Kernels are named by content, so that equal ones are compiled once."""
     source = re.sub(r"(?m)^(// Function: .*|__kernel .*;)\n", "", source).strip() + "\n"
-    source = HALF_MOVES * ("_HALVES(" in source) + source
     name = f"{stem}_{hashlib.sha256(source.encode()).hexdigest()[:8]}"
     return Kernel(name, re.sub(rf"\b{old}\b", name, source))

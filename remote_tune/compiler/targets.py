@@ -3,14 +3,13 @@
 import functools
 from typing import Any
 
-import tvm
-
 from remote_tune.protocol.devices import Device
 from remote_tune.protocol.errors import Error
 
+# Without a vendor, LLVM takes armv7 for no EABI, and calls its helpers by another convention.
 TRIPLES = {
     "aarch64": "aarch64-linux-gnu",
-    "armv7": "armv7a-linux-gnueabihf",
+    "armv7": "armv7a-unknown-linux-gnueabihf",
     "x86_64": "x86_64-linux-gnu",
 }
 # Linux's names for features, and LLVM's.
@@ -44,6 +43,8 @@ def llvm_options(device: Device) -> dict[str, Any]:
 
 @functools.cache
 def target_for(device: Device) -> Any:
+    import tvm
+
     if device.opencl:
         # Sizes are held to the real limits at launch, where a refusal can say what would fit.
         return tvm.target.Target("opencl", host="llvm")

@@ -91,7 +91,7 @@ def export_library(
         with Records() as records:
             candidate, tuned = history.best_candidate(records, Candidates(workload, target))
         builder = candidate.emit()
-        program, objects = builder.program(), tuple(builder.objects.values())
+        program, objects = builder.program(), builder.objects
         tensors, tunable = tuple(t for t in workload.tensors if t.is_given or t.is_result), 1
 
     # Where all cores are alike, the user's own affinity is left alone.

@@ -65,7 +65,7 @@ def assemble(model: Model, target: Target, choose: Choose) -> Assembly:
             f"{model} has operators that are not supported on {target.device.kind}: {listed}"
         )
     program = share_buffers(builder.program())
-    return Assembly(program, tuple(builder.objects.values()), tuple(schedules))
+    return Assembly(program, builder.objects, tuple(schedules))
 
 
 def _add_generic(

@@ -10,15 +10,13 @@ import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from remote_tune.compiler.tensor import Expr, Tensor, floor_power_of_two, pieces
+from remote_tune.compiler.builder import ProgramBuilder
+from remote_tune.compiler.kernel import KernelWriter, Register
+from remote_tune.compiler.tensor import Tensor, floor_power_of_two, pieces
+from remote_tune.expressions.nodes import Expr, splat
 from remote_tune.schedules.bounds import ceil_div
 from remote_tune.schedules.output import Output
-
-if TYPE_CHECKING:
-    from remote_tune.compiler.builder import ProgramBuilder
-    from remote_tune.compiler.kernel import KernelWriter, Register
 
 
 @dataclass(frozen=True)
@@ -63,7 +61,7 @@ class Place:
         here = (self.a, self.b, self.out, self.bias)
         return Place(*(x + steps * s if s else x for x, s in zip(here, axis.strides, strict=True)))
 
-    def at(self, k: "KernelWriter", axes: Sequence[Axis], index: Expr) -> "Place":
+    def at(self, k: KernelWriter, axes: Sequence[Axis], index: Expr) -> "Place":
         place = self
         for axis, digit in zip(axes, k.unravel(index, [x.extent for x in axes]), strict=True):
             place = place.moved(axis, digit)
@@ -109,7 +107,7 @@ def _dense(
     return tuple(result), size
 
 
-def panel_cases(k: "KernelWriter", first: Expr, width: int, extent: int) -> Iterator[int]:
+def panel_cases(k: KernelWriter, first: Expr, width: int, extent: int) -> Iterator[int]:
     """How many of the `width` items from `first` exist. A short last tile gets its own code."""
     if extent % width == 0 or extent < width:
         yield min(width, extent)
@@ -119,7 +117,7 @@ def panel_cases(k: "KernelWriter", first: Expr, width: int, extent: int) -> Iter
 
 
 def copy_panel_row(
-    k: "KernelWriter",
+    k: KernelWriter,
     source: Tensor,
     origin: Expr,
     stride: int,
@@ -134,7 +132,7 @@ def copy_panel_row(
 
 
 def pack(
-    builder: "ProgramBuilder", c: Contraction, b: Tensor, dtype: str, width: int, lanes: int
+    builder: ProgramBuilder, c: Contraction, b: Tensor, dtype: str, width: int, lanes: int
 ) -> tuple[Contraction, Tensor]:
     """Add a kernel that copies `b` into panels."""
     packed, size = c.packed(width)
@@ -151,37 +149,27 @@ def pack(
 
 
 def unrolled(
-    k: "KernelWriter", axes: Sequence[Axis], most: int
-) -> Iterator[tuple[Place, list[Place], int]]:
-    """Loop over the axes in blocks of up to `most` steps.
-
-    Yields a block's start, its steps, and a number that divides every block's start in `a`.
-    """
+    k: KernelWriter, axes: Sequence[Axis], most: int
+) -> Iterator[tuple[Place, list[Place]]]:
+    """Loop over the axes in blocks of up to `most` steps. Yields a block's start and its steps."""
     outer, steps = list(axes), [Place()]
     while outer and outer[-1].extent * len(steps) <= most:
         axis = outer.pop()
         steps = [step.moved(axis, i) for i in range(axis.extent) for step in steps]
-    if most == 1 and k.arch.startswith(("arm", "aarch")):
-        # LLVM would unroll the short loops over a convolution's taps by itself, and on Arm it
-        # then hoists their loads until the sums spill. It leaves one long loop alone.
-        for index in k.range(volume(axes)):
-            yield Place().at(k, axes, index), steps, 1
-        return
     if not outer:
-        yield Place(), steps, 0
+        yield Place(), steps
         return
     axis, factor = outer.pop(), max(1, most // len(steps))
     blocks, left = divmod(axis.extent, factor)
-    multiple = math.gcd(axis.a * factor, *(other.a for other in outer))
     inner = [step.moved(axis, i) for i in range(factor) for step in steps]
     for start in _nest(k, outer, Place()):
         for block in k.range(blocks):
-            yield start.moved(axis, block * factor), inner, multiple
+            yield start.moved(axis, block * factor), inner
         if left:
-            yield start.moved(axis, blocks * factor), inner[: left * len(steps)], multiple
+            yield start.moved(axis, blocks * factor), inner[: left * len(steps)]
 
 
-def _nest(k: "KernelWriter", axes: Sequence[Axis], start: Place) -> Iterator[Place]:
+def _nest(k: KernelWriter, axes: Sequence[Axis], start: Place) -> Iterator[Place]:
     if not axes:
         yield start
         return
@@ -194,14 +182,13 @@ class Scalars:
 
     def __init__(
         self,
-        k: "KernelWriter",
+        k: KernelWriter,
         tensor: Tensor,
         base: Expr,
         offsets: Iterable[int],
         lanes: int,
-        aligned: bool,
     ) -> None:
-        self._k, self._tensor, self._base, self._aligned = k, tensor, k.let(base), aligned
+        self._k, self._tensor, self._base = k, tensor, base
         self._values: dict[tuple[int, int], Expr] = {}
         self._runs: dict[int, tuple[int, int]] = {}
         wanted = set(offsets)
@@ -220,8 +207,7 @@ class Scalars:
     def __getitem__(self, offset: int) -> Expr:
         start, lanes = run = self._runs[offset]
         if run not in self._values:
-            aligned = self._aligned and start % lanes == 0
-            self._values[run] = self._k.load(self._tensor, self._base + start, lanes, aligned)
+            self._values[run] = self._k.load(self._tensor, self._base + start, lanes)
         return self._k.shuffle([self._values[run]], [offset - start])
 
 
@@ -232,7 +218,6 @@ class Panel:
     tensor: Tensor
     start: Expr
     padded: bool  # whether whole vectors may be read past the last column
-    aligned: bool
 
 
 @dataclass(frozen=True)
@@ -241,13 +226,12 @@ class RowRun:
 
     base: Expr
     offsets: Sequence[int]
-    aligned: bool = False
 
 
 class Tile:
     """Rows by vectors of sums, held in registers."""
 
-    def __init__(self, k: "KernelWriter", rows: int, valid: int, lanes: int) -> None:
+    def __init__(self, k: KernelWriter, rows: int, valid: int, lanes: int) -> None:
         self._k, self.lanes, self.valid = k, lanes, valid
         self.sums: list[list[Register]] = [
             k.registers(len(self.starts), lanes) for _ in range(rows)
@@ -279,7 +263,7 @@ class Tile:
         load_lanes: int = 1,
     ) -> None:
         k = self._k
-        for start, steps, multiple in unrolled(k, merged(depth), unroll):
+        for start, steps in unrolled(k, merged(depth), unroll):
             readers = [
                 Scalars(
                     k,
@@ -287,7 +271,6 @@ class Tile:
                     run.base + start.a,
                     (offset + step.a for offset in run.offsets for step in steps),
                     load_lanes,
-                    run.aligned and multiple % load_lanes == 0,
                 )
                 for run in runs
             ]
@@ -296,7 +279,7 @@ class Tile:
             for step in steps:
                 vectors = [self._vector(panel, origin + (step.b + x), x) for x in self.starts]
                 for sums, (reader, offset) in zip(self.sums, rows, strict=True):
-                    scalar = k.splat(reader[offset + step.a], self.lanes)
+                    scalar = splat(reader[offset + step.a], self.lanes)
                     for register, vector in zip(sums, vectors, strict=False):
                         k.assign(register, scalar * vector + register.value)
 
@@ -310,7 +293,7 @@ class Tile:
 
     def _vector(self, panel: Panel, index: Expr, start: int) -> Expr:
         if panel.padded or self.valid - start >= self.lanes:
-            return self._k.load(panel.tensor, index, self.lanes, panel.aligned)
+            return self._k.load(panel.tensor, index, self.lanes)
         return self._k.gather(panel.tensor, index, self.lanes, self.valid - start)
 
 

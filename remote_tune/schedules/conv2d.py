@@ -1,8 +1,8 @@
 """Convolution as a direct sum: with vectors across output channels, or, for 1x1, across pixels."""
 
 import math
-from typing import TYPE_CHECKING
 
+from remote_tune.compiler.builder import ProgramBuilder
 from remote_tune.compiler.tensor import Tensor
 from remote_tune.schedules import staging
 from remote_tune.schedules.contraction import Axis, Contraction, merged
@@ -11,9 +11,6 @@ from remote_tune.schedules.template import Tensors
 from remote_tune.schedules.tiled import TiledTemplate
 from remote_tune.workloads.base import Workload
 from remote_tune.workloads.conv2d import Conv2d, strides_of
-
-if TYPE_CHECKING:
-    from remote_tune.compiler.builder import ProgramBuilder
 
 
 class DirectConv2d(TiledTemplate):
@@ -47,7 +44,7 @@ class DirectConv2d(TiledTemplate):
         return Contraction(merged(batch), merged(rows), columns, depth, constant=True)
 
     def operands(
-        self, builder: "ProgramBuilder", conv: Conv2d, limits: Limits, tensors: Tensors
+        self, builder: ProgramBuilder, conv: Conv2d, limits: Limits, tensors: Tensors
     ) -> tuple[Tensor, Tensor]:
         return staging.pad(builder, conv, limits, tensors["input"]), tensors["weight"]
 
@@ -81,7 +78,7 @@ class PointwiseConv2d(TiledTemplate):
         )
 
     def operands(
-        self, builder: "ProgramBuilder", conv: Conv2d, limits: Limits, tensors: Tensors
+        self, builder: ProgramBuilder, conv: Conv2d, limits: Limits, tensors: Tensors
     ) -> tuple[Tensor, Tensor]:
         return tensors["weight"], staging.subsample(builder, conv, limits, tensors["input"])
 

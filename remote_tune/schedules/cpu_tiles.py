@@ -1,21 +1,19 @@
 """A contraction on a CPU: cache blocks of register tiles, shared among threads."""
 
 import dataclasses
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from remote_tune.compiler.tensor import Expr, Tensor
+from remote_tune.compiler.builder import ProgramBuilder
+from remote_tune.compiler.kernel import KernelWriter
+from remote_tune.compiler.tensor import Tensor
+from remote_tune.expressions.nodes import Expr
 from remote_tune.schedules import contraction
 from remote_tune.schedules.bounds import bound_tiles, ceil_div, divisors
 from remote_tune.schedules.contraction import Contraction, Panel, Place, RowRun, Tile, volume
 from remote_tune.schedules.limits import Limits
 from remote_tune.schedules.output import Output
 from remote_tune.search.space import Column, Config, Space
-
-if TYPE_CHECKING:
-    from remote_tune.compiler.builder import ProgramBuilder
-    from remote_tune.compiler.kernel import KernelWriter
 
 L1_BYTES, L2_BYTES = 32 << 10, 512 << 10  # typical of these boards; only the prior uses them
 LINE_BYTES = 64
@@ -146,7 +144,7 @@ def describe(config: Config, rows: str, columns: str) -> str:
 
 
 def emit(
-    builder: "ProgramBuilder",
+    builder: ProgramBuilder,
     stem: str,
     c: Contraction,
     limits: Limits,
@@ -170,7 +168,7 @@ class _Block:
 
     def __init__(
         self,
-        k: "KernelWriter",
+        k: KernelWriter,
         c: Contraction,
         config: Config,
         lanes: int,
@@ -221,7 +219,7 @@ class _Block:
                         dataclasses.replace(c.rows[-1], a=0), row
                     )
                     first = index * panel_size if packs_here else here.b
-                    panel = Panel(panels, k.let(first), bool(self.config["pack"]), False)
+                    panel = Panel(panels, k.let(first), bool(self.config["pack"]))
                     slot = k.let((number * self.most_panels + index) * area)
                     for valid in contraction.panel_cases(k, column, self.width, c.columns.extent):
                         tile = Tile(k, self.height, valid, self.lanes)

@@ -1,9 +1,11 @@
 """Depthwise convolution, with no padded copy: tiles at the border get their own code."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-from remote_tune.compiler.tensor import Expr, floor_power_of_two
+from remote_tune.compiler.builder import ProgramBuilder
+from remote_tune.compiler.kernel import KernelWriter, Register
+from remote_tune.compiler.tensor import floor_power_of_two
+from remote_tune.expressions.nodes import Expr, splat
 from remote_tune.protocol.devices import Kind
 from remote_tune.schedules import bounds, staging
 from remote_tune.schedules.bounds import ceil_div
@@ -14,10 +16,6 @@ from remote_tune.schedules.tiled import add_prior
 from remote_tune.search.space import Config, Space
 from remote_tune.workloads.base import Workload
 from remote_tune.workloads.conv2d import Conv2d, strides_of
-
-if TYPE_CHECKING:
-    from remote_tune.compiler.builder import ProgramBuilder
-    from remote_tune.compiler.kernel import KernelWriter, Register
 
 MAX_TAPS = 49
 MAX_PAD = 8
@@ -97,7 +95,7 @@ class Depthwise(Template):
 
     def emit(
         self,
-        builder: "ProgramBuilder",
+        builder: ProgramBuilder,
         conv: Conv2d,
         limits: Limits,
         config: Config,
@@ -113,7 +111,7 @@ class Depthwise(Template):
                 for vector, place, image in k.grid(*grid, group=group):
                     y, x = k.unravel(place, [down, across])
                     tile.emit(image, vector * lanes, y, x)
-            elif k.on_cpu:
+            elif k.device.cpu:
                 for x, y, plane in k.grid(across, down, sizes["n"] * sizes["c"]):
                     image, channel = k.unravel(plane, [sizes["n"], sizes["c"]])
                     tile.emit(image, channel, y, x)
@@ -127,7 +125,7 @@ class Depthwise(Template):
 
 
 class _Tile:
-    def __init__(self, k: "KernelWriter", conv: Conv2d, config: Config, tensors: Tensors) -> None:
+    def __init__(self, k: KernelWriter, conv: Conv2d, config: Config, tensors: Tensors) -> None:
         self.k, self.conv, self.tensors = k, conv, tensors
         self.height, self.width = config["tile_lines"], config["tile_rows"]
         self.by_row = conv.layout == "nchw"
@@ -178,7 +176,7 @@ class _Tile:
 
     def _accumulate(
         self,
-        sums: list[list["Register"]],
+        sums: list[list[Register]],
         image: Expr,
         channel: Expr,
         y: Expr,
@@ -204,10 +202,8 @@ class _Tile:
         def weight(offset: int) -> Expr:
             if offset not in weights:
                 index = channel * w["o"] + offset
-                value = k.load(
-                    self.tensors["weight"], index, 1 if self.by_row else self.lanes, True
-                )
-                weights[offset] = k.splat(value, self.lanes) if self.by_row else value
+                value = k.load(self.tensors["weight"], index, 1 if self.by_row else self.lanes)
+                weights[offset] = splat(value, self.lanes) if self.by_row else value
             return weights[offset]
 
         uses: dict[int, list[tuple[int, int]]] = {}
@@ -235,7 +231,7 @@ class _Tile:
                     else:
                         for at in sorted({at for at in places if at is not None} - set(loaded)):
                             index = base + at * strides["w"]
-                            loaded[at] = k.load(self.tensors["input"], index, self.lanes, True)
+                            loaded[at] = k.load(self.tensors["input"], index, self.lanes)
                         values = [None if at is None else loaded[at] for at in places]
                     for number, tap_h in users:
                         factor = weight(tap_h * w["h"] + tap * w["w"])

@@ -1,10 +1,11 @@
 """Matrix times vector, where both operands are contiguous along the sum: nothing is packed."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
-from remote_tune.compiler.tensor import Expr, Tensor, floor_power_of_two
+from remote_tune.compiler.builder import ProgramBuilder
+from remote_tune.compiler.kernel import KernelWriter
+from remote_tune.compiler.tensor import Tensor, floor_power_of_two
+from remote_tune.expressions.nodes import Expr
 from remote_tune.protocol.devices import Kind
 from remote_tune.schedules import bounds
 from remote_tune.schedules.bounds import ceil_div
@@ -17,10 +18,6 @@ from remote_tune.schedules.tiled import add_prior
 from remote_tune.search.space import Config, Space
 from remote_tune.workloads.base import Workload
 from remote_tune.workloads.matmul import Matmul
-
-if TYPE_CHECKING:
-    from remote_tune.compiler.builder import ProgramBuilder
-    from remote_tune.compiler.kernel import KernelWriter
 
 THIN = 16  # with more rows and more columns than this, packing pays for itself
 
@@ -79,7 +76,7 @@ class DotProducts(Template):
 
     def emit(
         self,
-        builder: "ProgramBuilder",
+        builder: ProgramBuilder,
         workload: Matmul,
         limits: Limits,
         config: Config,
@@ -101,7 +98,7 @@ class DotProducts(Template):
 
 
 def _tile(
-    k: "KernelWriter",
+    k: KernelWriter,
     c: Contraction,
     here: Place,
     height: int,
@@ -131,9 +128,6 @@ def _tile(
         add(whole * lanes, tail)
     for number, row in enumerate(sums):
         for column, register in enumerate(row):
-            total = k.let(register.value)
-            while (half := k.lanes(total) // 2) > 0:
-                halves = (k.shuffle([total], range(at, at + half)) for at in (0, half))
-                total = k.let(next(halves) + next(halves))
+            total = k.folded("add", register.value)
             total = total + output.initial(k, here.bias + column, 1, 1, 1)
             output.store(k, here.out + (number * c.rows[0].out + column), total, 1)

@@ -1,8 +1,8 @@
 """Matrix multiplication in register tiles."""
 
 import math
-from typing import TYPE_CHECKING
 
+from remote_tune.compiler.builder import ProgramBuilder
 from remote_tune.compiler.tensor import Tensor
 from remote_tune.schedules.contraction import Axis, Contraction, merged
 from remote_tune.schedules.limits import Limits
@@ -10,9 +10,6 @@ from remote_tune.schedules.template import Tensors
 from remote_tune.schedules.tiled import TiledTemplate
 from remote_tune.workloads.base import Shape, Workload
 from remote_tune.workloads.matmul import Matmul
-
-if TYPE_CHECKING:
-    from remote_tune.compiler.builder import ProgramBuilder
 
 
 def _strides(shape: Shape, rank: int, transposed: bool = False) -> list[int]:
@@ -48,6 +45,6 @@ class TiledMatmul(TiledTemplate):
         return matmul_contraction(workload)
 
     def operands(
-        self, builder: "ProgramBuilder", workload: Matmul, limits: Limits, tensors: Tensors
+        self, builder: ProgramBuilder, workload: Matmul, limits: Limits, tensors: Tensors
     ) -> tuple[Tensor, Tensor]:
         return tensors["a"], tensors["b"]

@@ -1,11 +1,13 @@
 """A contraction in OpenCL: one register tile for each work-item, and no local memory."""
 
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from remote_tune.compiler.tensor import Expr, Tensor
+from remote_tune.compiler.builder import ProgramBuilder
+from remote_tune.compiler.kernel import KernelWriter
+from remote_tune.compiler.tensor import Tensor
+from remote_tune.expressions.nodes import Expr
 from remote_tune.protocol.mali import Family
 from remote_tune.schedules import bounds, contraction
 from remote_tune.schedules.bounds import ceil_div
@@ -13,10 +15,6 @@ from remote_tune.schedules.contraction import Axis, Contraction, Panel, Place, R
 from remote_tune.schedules.limits import Limits
 from remote_tune.schedules.output import Output
 from remote_tune.search.space import Column, Config, Space
-
-if TYPE_CHECKING:
-    from remote_tune.compiler.builder import ProgramBuilder
-    from remote_tune.compiler.kernel import KernelWriter
 
 MAX_UNROLLED_PRODUCTS = 1024
 MAX_WASTE = 1.3
@@ -134,7 +132,7 @@ def describe(config: Config, rows: str, columns: str) -> str:
 
 
 def emit(
-    builder: "ProgramBuilder",
+    builder: ProgramBuilder,
     stem: str,
     c: Contraction,
     limits: Limits,
@@ -152,13 +150,6 @@ def emit(
     extents = [math.prod(counts), ceil_div(c.columns.extent, width)]
     order = -1 if _columns_first(c) else 1
     load_lanes = 1 if limits.registers else limits.lanes  # a CPU broadcasts from memory for free
-    b_aligned = packed or all(axis.b % lanes == 0 for axis in (*c.batch, *c.depth))
-    a_steps = [
-        *(axis.a for axis in (*c.batch, *outer, lines)),
-        rows.a * length,
-        rows.a * rows.extent,
-    ]
-    a_aligned = all(step % load_lanes == 0 for step in a_steps)
     offsets = [row * rows.a for row in range(length)]
 
     with builder.kernel(stem, a.dtype, 2 * c.products) as k:
@@ -174,9 +165,9 @@ def emit(
             here = Place().at(k, c.batch, batch).at(k, outer, image)
             here = here.moved(lines, line).moved(rows, row).moved(c.columns, column)
             base, index = k.let(here.a), k.let(here.out)
-            runs = [RowRun(base + n * lines.a, offsets, a_aligned) for n in range(height)]
+            runs = [RowRun(base + n * lines.a, offsets) for n in range(height)]
             biases = [here.bias + n * rows.bias for n in range(length if rows.bias else 1)]
-            panel = Panel(b, k.let(here.b), packed, b_aligned)
+            panel = Panel(b, k.let(here.b), packed)
             tile = Tile(k, height * length, min(width, c.columns.extent), lanes)
             for valid in contraction.panel_cases(k, column, width, c.columns.extent):
                 tile.valid = valid
@@ -190,5 +181,5 @@ def emit(
                             tile.finish(output, c, first, range((n + 1) * length)[-new:])
 
 
-def _start(k: "KernelWriter", number: Expr, size: int, extent: int) -> Expr:
+def _start(k: KernelWriter, number: Expr, size: int, extent: int) -> Expr:
     return k.let(number * size if extent % size == 0 else k.min(number * size, extent - size))

@@ -3,14 +3,12 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from remote_tune.compiler.tensor import Expr, Tensor, pieces
+from remote_tune.compiler.kernel import KernelWriter
+from remote_tune.compiler.tensor import Tensor, pieces
+from remote_tune.expressions.nodes import Expr, splat
 from remote_tune.schedules.template import Tensors
 from remote_tune.workloads.base import ACTIVATIONS, Operator
-
-if TYPE_CHECKING:
-    from remote_tune.compiler.kernel import KernelWriter
 
 
 @dataclass(frozen=True)
@@ -25,17 +23,17 @@ class Output:
         bias, residual = tensors.get("bias"), tensors.get("residual")
         return cls(tensors["output"], bias, residual, workload.activation)
 
-    def initial(self, k: "KernelWriter", index: Expr, lanes: int, valid: int, stride: int) -> Expr:
+    def initial(self, k: KernelWriter, index: Expr, lanes: int, valid: int, stride: int) -> Expr:
         if self.bias is None:
             return k.constant(0, lanes)
         if stride == 0:
-            return k.splat(k.load(self.bias, index), lanes)
+            return splat(k.load(self.bias, index), lanes)
         return k.gather(self.bias, index, lanes, valid, stride)
 
-    def store(self, k: "KernelWriter", index: Expr, value: Expr, valid: int) -> None:
+    def store(self, k: KernelWriter, index: Expr, value: Expr, valid: int) -> None:
         """The first `valid` lanes, to consecutive places."""
         value = k.let(value)
-        for start, lanes in pieces(min(valid, k.lanes(value)), k.lanes(value)):
+        for start, lanes in pieces(min(valid, value.lanes), value.lanes):
             part = k.shuffle([value], range(start, start + lanes))
             if self.residual:
                 part = part + k.load(self.residual, index + start, lanes)
@@ -47,7 +45,7 @@ class Output:
 
     def store_rows(
         self,
-        k: "KernelWriter",
+        k: KernelWriter,
         index: Expr,
         rows: Sequence[Expr],
         valid: int,
@@ -65,10 +63,10 @@ class Output:
                 self.store(k, index + (start * row_stride + lane * lane_stride), column, count)
 
 
-def _columns(k: "KernelWriter", rows: list[Expr]) -> Iterator[Expr]:
+def _columns(k: KernelWriter, rows: list[Expr]) -> Iterator[Expr]:
     """The transpose of 1, 2 or 4 vectors."""
-    lanes, count = k.lanes(rows[0]), len(rows)
-    if not k.on_cpu or lanes % 4 or count == 1:
+    lanes, count = rows[0].lanes, len(rows)
+    if not k.device.cpu or lanes % 4 or count == 1:
         for lane in range(lanes):
             yield k.shuffle(rows, range(lane, lanes * count, lanes))
         return

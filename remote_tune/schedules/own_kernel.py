@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from remote_tune.compiler.attributes import ATTRIBUTE, required_group
+from remote_tune.compiler.builder import ProgramBuilder
 from remote_tune.protocol.errors import UsageError
 from remote_tune.protocol.program import Kernel, Launch, Role
 from remote_tune.schedules.bounds import GROUP_SIDES, group_appeal
@@ -16,9 +17,6 @@ from remote_tune.search.space import Column, Config, Space
 from remote_tune.workloads.base import Workload
 from remote_tune.workloads.expressions import Expression
 from remote_tune.workloads.kernel import GROUP_NAMES, OpenCLKernel
-
-if TYPE_CHECKING:
-    from remote_tune.compiler.builder import ProgramBuilder
 
 MAX_ROWS = 200_000
 
@@ -82,7 +80,7 @@ class OwnKernel(Template):
 
     def emit(
         self,
-        builder: "ProgramBuilder",
+        builder: ProgramBuilder,
         workload: OpenCLKernel,
         limits: Limits,
         config: Config,

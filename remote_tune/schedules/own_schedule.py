@@ -3,10 +3,11 @@
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from remote_tune.compiler.builder import ProgramBuilder
 from remote_tune.protocol.devices import Kind
 from remote_tune.protocol.errors import UsageError
 from remote_tune.protocol.program import Buffer
@@ -16,9 +17,6 @@ from remote_tune.schedules.template import Template, Tensors
 from remote_tune.search.space import Config, Space
 from remote_tune.workloads.answers import Reference, ask
 from remote_tune.workloads.base import Array, Expected, Workload, check_size
-
-if TYPE_CHECKING:
-    from remote_tune.compiler.builder import ProgramBuilder
 
 
 class Knobs:
@@ -140,7 +138,7 @@ class OwnSchedule(Template):
 
     def emit(
         self,
-        builder: "ProgramBuilder",
+        builder: ProgramBuilder,
         workload: OwnOperator,
         limits: Limits,
         config: Config,

@@ -1,33 +1,24 @@
 """Kernels that rearrange a convolution's input: padding, subsampling and transposing."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
-from remote_tune.compiler.tensor import Expr, Tensor, floor_power_of_two, pieces
+from remote_tune.compiler.builder import ProgramBuilder
+from remote_tune.compiler.kernel import KernelWriter
+from remote_tune.compiler.lanes import runs
+from remote_tune.compiler.tensor import Tensor, floor_power_of_two, pieces
+from remote_tune.expressions.nodes import Expr
 from remote_tune.schedules.bounds import ceil_div
 from remote_tune.schedules.contraction import panel_cases
 from remote_tune.schedules.limits import Limits
 from remote_tune.schedules.output import Output
 from remote_tune.workloads.conv2d import Conv2d
 
-if TYPE_CHECKING:
-    from remote_tune.compiler.builder import ProgramBuilder
-    from remote_tune.compiler.kernel import KernelWriter
-
 ROW_MULTIPLE = 4
 
 
-def runs(k: "KernelWriter", count: int, lanes: int) -> Iterator[tuple[Expr, int]]:
-    """A loop of whole vectors over `count` elements, then the narrower rest."""
-    for index in k.range(count // lanes):
-        yield index * lanes, lanes
-    for start, length in pieces(count % lanes, lanes):
-        yield count // lanes * lanes + start, length
-
-
 def window(
-    k: "KernelWriter", tensor: Tensor, base: Expr, places: Sequence[int | None], safe: range
+    k: KernelWriter, tensor: Tensor, base: Expr, places: Sequence[int | None], safe: range
 ) -> Expr:
     """A vector of the elements at rising offsets from `base`, with zero for None.
 
@@ -58,7 +49,7 @@ def padded_sizes(conv: Conv2d) -> dict[str, int]:
     return sizes
 
 
-def pad(builder: "ProgramBuilder", conv: Conv2d, limits: Limits, source: Tensor) -> Tensor:
+def pad(builder: ProgramBuilder, conv: Conv2d, limits: Limits, source: Tensor) -> Tensor:
     """The input with its zero border, in the same layout."""
     if not any(conv.pad):
         return source
@@ -102,12 +93,12 @@ def pad(builder: "ProgramBuilder", conv: Conv2d, limits: Limits, source: Tensor)
     return target
 
 
-def _fill(k: "KernelWriter", target: Tensor, index: Expr, count: int, lanes: int) -> None:
+def _fill(k: KernelWriter, target: Tensor, index: Expr, count: int, lanes: int) -> None:
     for at, length in runs(k, count, lanes):
         k.store(target, index + at, k.constant(0, length))
 
 
-def subsample(builder: "ProgramBuilder", conv: Conv2d, limits: Limits, source: Tensor) -> Tensor:
+def subsample(builder: ProgramBuilder, conv: Conv2d, limits: Limits, source: Tensor) -> Tensor:
     """The pixels of an NCHW input that a strided 1x1 convolution reads."""
     if conv.stride == (1, 1):
         return source
@@ -128,7 +119,7 @@ def subsample(builder: "ProgramBuilder", conv: Conv2d, limits: Limits, source: T
 
 
 def transpose(
-    builder: "ProgramBuilder", limits: Limits, source: Tensor, target: Tensor, shape: Sequence[int]
+    builder: ProgramBuilder, limits: Limits, source: Tensor, target: Tensor, shape: Sequence[int]
 ) -> None:
     """Swap the last two axes of a [batch, rows, columns] tensor."""
     (batches, rows, columns), lanes, height = shape, limits.lanes, 4

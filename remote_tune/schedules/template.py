@@ -2,15 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from remote_tune.compiler.builder import ProgramBuilder
 from remote_tune.compiler.tensor import Tensor
 from remote_tune.schedules.limits import Limits
 from remote_tune.search.space import Config, Space
 from remote_tune.workloads.base import Workload
-
-if TYPE_CHECKING:
-    from remote_tune.compiler.builder import ProgramBuilder
 
 Tensors = Mapping[str, Tensor]
 
@@ -35,7 +33,7 @@ class Template(ABC):
     @abstractmethod
     def emit(
         self,
-        builder: "ProgramBuilder",
+        builder: ProgramBuilder,
         workload: Any,
         limits: Limits,
         config: Config,

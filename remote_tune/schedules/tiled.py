@@ -2,8 +2,9 @@
 
 from abc import abstractmethod
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from remote_tune.compiler.builder import ProgramBuilder
 from remote_tune.compiler.tensor import Tensor
 from remote_tune.protocol.devices import Kind
 from remote_tune.schedules import cpu_tiles, opencl_tiles
@@ -13,9 +14,6 @@ from remote_tune.schedules.output import Output
 from remote_tune.schedules.template import Template, Tensors
 from remote_tune.search.space import Config, Space
 from remote_tune.workloads.base import Workload
-
-if TYPE_CHECKING:
-    from remote_tune.compiler.builder import ProgramBuilder
 
 
 def tiles_for(limits: Limits) -> ModuleType:
@@ -37,7 +35,7 @@ class TiledTemplate(Template):
 
     @abstractmethod
     def operands(
-        self, builder: "ProgramBuilder", workload: Any, limits: Limits, tensors: Tensors
+        self, builder: ProgramBuilder, workload: Any, limits: Limits, tensors: Tensors
     ) -> tuple[Tensor, Tensor]:
         """The contraction's `a` and `b`, after any kernels that prepare them."""
 
@@ -53,7 +51,7 @@ class TiledTemplate(Template):
 
     def emit(
         self,
-        builder: "ProgramBuilder",
+        builder: ProgramBuilder,
         workload: Any,
         limits: Limits,
         config: Config,

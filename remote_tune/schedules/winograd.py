@@ -7,9 +7,11 @@ transformed back: 2.25 or 4 times fewer multiplications.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
-from remote_tune.compiler.tensor import Expr, Tensor
+from remote_tune.compiler.builder import ProgramBuilder
+from remote_tune.compiler.kernel import KernelWriter
+from remote_tune.compiler.tensor import Tensor
+from remote_tune.expressions.nodes import Expr, select
 from remote_tune.schedules import staging
 from remote_tune.schedules.bounds import ceil_div
 from remote_tune.schedules.contraction import Axis, Contraction, panel_cases
@@ -21,23 +23,19 @@ from remote_tune.search.space import Config
 from remote_tune.workloads.base import Workload
 from remote_tune.workloads.conv2d import Conv2d, strides_of
 
-if TYPE_CHECKING:
-    from remote_tune.compiler.builder import ProgramBuilder
-    from remote_tune.compiler.kernel import KernelWriter
-
 MIN_CHANNELS = 8
 PLANE_GAP = 16  # elements between planes, so that a tile's values fall in different cache sets
 MAX_ELEMENTS = 1 << 27
 
 Line = Sequence[Expr]
-Transform = Callable[["KernelWriter", Line], list[Expr]]
+Transform = Callable[[KernelWriter, Line], list[Expr]]
 
 
-def _scaled(k: "KernelWriter", value: Expr, factor: float) -> Expr:
-    return value * k.constant(factor, k.lanes(value))
+def _scaled(k: KernelWriter, value: Expr, factor: float) -> Expr:
+    return value * k.constant(factor, value.lanes)
 
 
-def _weight_line(k: "KernelWriter", g: Line, size: int) -> list[Expr]:
+def _weight_line(k: KernelWriter, g: Line, size: int) -> list[Expr]:
     even = g[0] + g[2]
     if size == 2:
         return [g[0], _scaled(k, even + g[1], 0.5), _scaled(k, even - g[1], 0.5), g[2]]
@@ -52,7 +50,7 @@ def _weight_line(k: "KernelWriter", g: Line, size: int) -> list[Expr]:
     return [*(part / k.constant(divisor) for part, divisor in parts), g[2]]
 
 
-def _input_line(k: "KernelWriter", d: Line) -> list[Expr]:
+def _input_line(k: KernelWriter, d: Line) -> list[Expr]:
     if len(d) == 4:
         return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]]
     even, odd = k.let(_scaled(k, d[2], -4) + d[4]), k.let(_scaled(k, d[1], -4) + d[3])
@@ -67,7 +65,7 @@ def _input_line(k: "KernelWriter", d: Line) -> list[Expr]:
     ]
 
 
-def _output_line(k: "KernelWriter", m: Line) -> list[Expr]:
+def _output_line(k: KernelWriter, m: Line) -> list[Expr]:
     total, gap = k.let(m[1] + m[2]), k.let(m[1] - m[2])
     if len(m) == 4:
         return [m[0] + total, gap - m[3]]
@@ -81,7 +79,7 @@ def _output_line(k: "KernelWriter", m: Line) -> list[Expr]:
 
 
 def _down_columns(
-    k: "KernelWriter", size: int, read: Callable[[int, int], Expr], transform: Transform
+    k: KernelWriter, size: int, read: Callable[[int, int], Expr], transform: Transform
 ) -> list[Line]:
     """The first half of a 2-D transform. Each row that it returns still needs the second."""
     columns = [
@@ -134,7 +132,7 @@ class Winograd(TiledTemplate):
         return f"F({self._size}x{self._size}, 3x3); " + super().describe(conv, limits, config)
 
     def operands(
-        self, builder: "ProgramBuilder", conv: Conv2d, limits: Limits, tensors: Tensors
+        self, builder: ProgramBuilder, conv: Conv2d, limits: Limits, tensors: Tensors
     ) -> tuple[Tensor, Tensor]:
         source = tensors["input"]
         if conv.layout == "nchw":
@@ -147,7 +145,7 @@ class Winograd(TiledTemplate):
 
     def emit(
         self,
-        builder: "ProgramBuilder",
+        builder: ProgramBuilder,
         conv: Conv2d,
         limits: Limits,
         config: Config,
@@ -173,7 +171,7 @@ class Winograd(TiledTemplate):
         )
         return min(most, channels & -channels)
 
-    def _weights(self, builder: "ProgramBuilder", conv: Conv2d, source: Tensor) -> Tensor:
+    def _weights(self, builder: ProgramBuilder, conv: Conv2d, source: Tensor) -> Tensor:
         kernel, span = conv.weight_sizes, self._span
         w, plane = strides_of(conv.weight_layout, kernel), kernel["i"] * kernel["o"]
         target = builder.scratch("filters", span**2 * plane, conv.dtype)
@@ -193,7 +191,7 @@ class Winograd(TiledTemplate):
         return target
 
     def _inputs(
-        self, builder: "ProgramBuilder", conv: Conv2d, limits: Limits, source: Tensor
+        self, builder: ProgramBuilder, conv: Conv2d, limits: Limits, source: Tensor
     ) -> Tensor:
         sizes, tiles, span = conv.input_sizes, self._tiles(conv), self._span
         channels, strides = sizes["c"], strides_of("nhwc", sizes)
@@ -208,8 +206,8 @@ class Winograd(TiledTemplate):
 
                 def read(y: int, x: int) -> Expr:
                     (line, in_y), (place, in_x) = lines[y], places[x]  # noqa: B023 (used at once)
-                    value = k.load(source, base + line + place, lanes, aligned=True)  # noqa: B023
-                    return k.select(k.all(in_y, in_x), value, k.constant(0, lanes))
+                    value = k.load(source, base + line + place, lanes)  # noqa: B023
+                    return k.let(select(k.all(in_y, in_x), value, 0))
 
                 index = k.let(tile * channels + vector * lanes)
                 for y, row in enumerate(_down_columns(k, span, read, _input_line)):
@@ -218,7 +216,7 @@ class Winograd(TiledTemplate):
         return target
 
     def _clamped(
-        self, k: "KernelWriter", tile: Expr, count: int, pad: int, length: int, stride: int
+        self, k: KernelWriter, tile: Expr, count: int, pad: int, length: int, stride: int
     ) -> list[tuple[Expr, Expr]]:
         """For each line of a tile: an offset that is safe to read, and whether it is real."""
         result = []
@@ -233,7 +231,7 @@ class Winograd(TiledTemplate):
 
     def _outputs(
         self,
-        builder: "ProgramBuilder",
+        builder: ProgramBuilder,
         conv: Conv2d,
         limits: Limits,
         source: Tensor,
@@ -248,7 +246,7 @@ class Winograd(TiledTemplate):
                 base, channel = k.let(tile * channels + vector * lanes), k.let(vector * lanes)
 
                 def read(y: int, x: int) -> Expr:
-                    return k.load(source, base + (y * span + x) * plane, lanes, aligned=True)  # noqa: B023
+                    return k.load(source, base + (y * span + x) * plane, lanes)  # noqa: B023
 
                 rows = _down_columns(k, span, read, _output_line)
                 bias = output.initial(k, channel, lanes, lanes, 1) if output.bias else None

@@ -1,12 +1,11 @@
 """What LLVM makes of the inner loops for cores that we cannot time."""
 
 import re
-from collections import OrderedDict
 
 import pytest
 
 import remote_tune
-from remote_tune.compiler import builder, lowering
+from remote_tune.compiler.cpu import objects
 
 MULTIPLY_ADD = r"fmla\s+v\d+\.4s|v(?:fma|mla)\.f32\s+q"
 STACK = r"(?:ldr|str|ldp|stp|ldur|stur)\s+[qds]\d.*\[(?:sp|x29)|v(?:ldr|str|ldm|stm|ld1|st1).*(?:Spill|Reload|sp)"
@@ -18,15 +17,13 @@ STACK = r"(?:ldr|str|ldp|stp|ldur|stur)\s+[qds]\d.*\[(?:sp|x29)|v(?:ldr|str|ldm|
     ["matmul a=512x512 b=512x512", "conv2d input=1x64x56x56 weight=128x64x3x3 stride=2 pad=1"],
 )
 def test_the_defaults_inner_loop_is_vector_multiply_adds_with_no_spills(monkeypatch, profile, text):
-    listings, generate = [], lowering.cpu_module
+    listings = []
 
-    def listening(*arguments):
-        module = generate(*arguments)
-        listings.append(module.inspect_source("s"))
-        return module
+    def listening(text, device):
+        listings.append(objects.generated(text, device, "s").decode())
+        return objects.generated(text, device, "o")
 
-    monkeypatch.setattr(lowering, "cpu_module", listening)
-    monkeypatch.setattr(builder, "_compiled", OrderedDict())
+    monkeypatch.setattr(objects, "object_file", listening)
     remote_tune.explain(text, profile, device="cpu").default.build()
     loop = max(
         re.split(r"(?m)^\.LBB\w+:", listings[-1]), key=lambda b: len(re.findall(MULTIPLY_ADD, b))

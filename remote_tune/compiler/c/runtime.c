@@ -203,8 +203,4 @@ int rt_time(const rt_call *calls, int count, int repeat, double *seconds) {
 /* Named by LLVM's unwind tables. Nothing here throws, so they are never called. */
 void __aeabi_unwind_cpp_pr0(void) {}
 void __aeabi_unwind_cpp_pr1(void) {}
-
-/* For cores that cannot divide, such as the Cortex-A9. A double holds any int exactly. */
-int __aeabi_idiv(int a, int b) { return (int)((double)a / b); }
-unsigned __aeabi_uidiv(unsigned a, unsigned b) { return (unsigned)((double)a / b); }
 #endif

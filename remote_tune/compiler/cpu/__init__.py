@@ -1,0 +1,1 @@
+"""Kernels for CPUs: written as LLVM IR, and cross-compiled by TVM."""

@@ -1,0 +1,179 @@
+"""An expression for one element becomes code for a vector of them.
+
+An index that varies across the vector has a lane variable in it. From how an address depends on
+that, a read becomes one vector load, one scalar, a few loads and a shuffle, or a load a lane.
+"""
+
+import itertools
+import math
+from collections.abc import Collection, Iterator
+
+from remote_tune.compiler.kernel import KernelWriter
+from remote_tune.compiler.tensor import Tensor, pieces
+from remote_tune.expressions import addressing, nodes, rewriting
+from remote_tune.expressions.addressing import READS
+from remote_tune.expressions.formulas import clamp, identity, within
+from remote_tune.expressions.nodes import INDEX, Expr, Node, apply, constant, terms_of
+
+MAX_UNROLLED_TERMS = 16
+MAX_SPAN = 4  # vectors that are worth loading to pick one from
+
+_lanes: dict[Node, int] = {}
+
+
+def lane(count: int) -> Expr:
+    """Add it to a vector's first index."""
+    variable = nodes.variable(f"lane{count}", count)
+    if count > 1:
+        _lanes[variable] = count
+    return variable
+
+
+def runs(k: KernelWriter, count: int, lanes: int) -> Iterator[tuple[Expr, int]]:
+    """A loop of whole vectors over `count` elements, then the narrower rest."""
+    for index in k.range(count // lanes):
+        yield index * lanes, lanes
+    for start, length in pieces(count % lanes, lanes):
+        yield count // lanes * lanes + start, length
+
+
+def _lane_in(x: Expr) -> Node | None:
+    return next((v for v in rewriting.variables_of(x) if v in _lanes), None)
+
+
+class Vectoriser:
+    """For addressed expressions. A sum that is the same in all lanes uses `width` lanes itself."""
+
+    def __init__(self, k: KernelWriter, width: int, known: dict[Node, Expr] | None = None) -> None:
+        self._k, self._width = k, width
+        self.known = dict(known or {})
+
+    def inside(self) -> "Vectoriser":
+        """For a loop or a branch, whose values end with it."""
+        return Vectoriser(self._k, self._width, self.known)
+
+    def vector(self, x: Expr, dtype: str, lanes: int) -> Node:
+        return nodes.splat(constant(self.value(x), dtype), lanes)
+
+    def hoist(self, root: Node, varying: Collection[Expr]) -> None:
+        """Work out now each part that does not depend on some variables."""
+        seen: set[Node] = set()
+
+        def visit(node: Node, changing: frozenset[Expr]) -> None:
+            if node in seen or node.op in ("const", "var"):
+                return
+            seen.add(node)
+            if changing.isdisjoint(node.variables) and node.dtype != INDEX:
+                self._k.let(self.value(node))
+                return
+            for arg in node.args:
+                visit(arg, changing.union(node.args[1:]) if node.op == "reduce" else changing)
+
+        visit(root, frozenset(varying))
+
+    def value(self, node: Expr) -> Expr:
+        """A scalar, unless it depends on a lane. An index that does is a vector of int32."""
+        if not isinstance(node, Node):
+            return node
+        if node not in self.known:
+            self.known[node] = self._work_out(node)
+        return self.known[node]
+
+    def _work_out(self, node: Node) -> Expr:
+        if node.op in READS:
+            return self._read(node)
+        if node.op == "reduce":
+            return self._reduced(node)
+        if node in _lanes:
+            return constant(tuple(range(_lanes[node])), "int32", _lanes[node])
+        args = [self.value(arg) for arg in node.args]
+        if _lane_in(node) is None or INDEX not in (node.dtype, *(x.dtype for x in node.args)):
+            return rewriting.rebuilt(node, args)
+        pairs = zip(args, node.args, strict=True)
+        args = [nodes.cast(x, "int32") if old.dtype == INDEX else x for x, old in pairs]
+        if node.op == "sum":
+            return sum((x * f for x, f in zip(args, node.value[0], strict=True)), node.value[1])
+        if node.op in ("floordiv", "mod"):
+            quotient = args[0] / node.value
+            return quotient if node.op == "floordiv" else args[0] - quotient * node.value
+        if node.op == "cast":
+            return nodes.cast(args[0], "int32" if node.dtype == INDEX else node.dtype)
+        return nodes.select(*args, dtype="int32") if node.op == "select" else apply(node.op, *args)
+
+    def _read(self, node: Node) -> Node:
+        k, tensor, (index,) = self._k, node.value, node.args
+        each = _lane_in(index)
+        lanes = range(_lanes[each] if each is not None else 1)
+        places = [self.value(rewriting.substitute(index, {each: n})) for n in lanes]
+        gaps = [place - places[0] for place in places]
+
+        def one_by_one() -> Node:
+            first, last = -tensor.offset, tensor.capacity - tensor.offset - 1
+            safe = (clamp(x, first, last) if node.op == "peek" else x for x in places)
+            return k.shuffle([k.load(tensor, x, 1, tensor.dtype) for x in safe], lanes)
+
+        if len(lanes) == 1 or not all(isinstance(gap, int) for gap in gaps):
+            return one_by_one()
+        start, span = places[0] + min(gaps), max(gaps) - min(gaps) + 1
+        if span > MAX_SPAN * len(lanes):
+            return one_by_one()
+        picks = [gap - min(gaps) for gap in gaps]
+        if node.op == "element":
+            return self._picked(tensor, start, span, picks)
+        (result,) = k.registers(1, len(lanes), tensor.dtype)
+        for is_inside in k.cases(within(start + tensor.offset, tensor.capacity - span + 1)):
+            k.assign(
+                result, self._picked(tensor, start, span, picks) if is_inside else one_by_one()
+            )
+        return k.let(result.value)
+
+    def _picked(self, tensor: Tensor, start: Expr, span: int, picks: list[int]) -> Node:
+        size = pieces(span, len(picks))[0][1]
+        firsts = [min(first, span - size) for first in range(0, span, size)]
+        parts = [self._k.load(tensor, start + first, size, tensor.dtype) for first in firsts]
+        lanes = [pick // size * size + pick - firsts[pick // size] for pick in picks]
+        return self._k.shuffle(parts, lanes)
+
+    def _reduced(self, node: Node) -> Node:
+        k, kind = self._k, node.value
+        (body,), indices = addressing.merged(node.args[:1], node.args[1:])
+        self.hoist(body, indices)
+        each, extents = _lane_in(node), [index.high + 1 for index in indices]
+        lanes = _lanes[each] if each is not None else 1
+        if lanes == 1 and extents[-1] >= 4 and _is_contiguous(body, indices[-1]):
+            return self._across_lanes(kind, body, indices)
+        if math.prod(extents) <= MAX_UNROLLED_TERMS:
+            places = itertools.product(*map(range, extents))
+            total, *terms = (self._term(body, indices, place, lanes) for place in places)
+            for term in terms:
+                total = k.let(apply(kind, total, term))
+            return total
+        result = k.register(nodes.splat(identity(kind, node.dtype), lanes))
+        for place in k.nest(extents):
+            term = self.inside()._term(body, indices, place, lanes)
+            k.assign(result, apply(kind, result.value, term))
+        return k.let(result.value)
+
+    def _across_lanes(self, kind: str, body: Node, indices: list[Node]) -> Node:
+        k, (*outer, count) = self._k, [index.high + 1 for index in indices]
+        widths = dict.fromkeys(length for _, length in pieces(count, self._width))
+        sums = {n: k.register(nodes.splat(identity(kind, body.dtype), n)) for n in widths}
+        for place in k.nest(outer):
+            for start, n in runs(k, count, self._width):
+                term = self.inside()._term(body, indices, [*place, start + lane(n)], n)
+                k.assign(sums[n], apply(kind, sums[n].value, term))
+        total, *rest = (k.folded(kind, register.value) for register in sums.values())
+        for part in rest:
+            total = apply(kind, total, part)
+        return k.let(total)
+
+    def _term(self, body: Node, indices: list[Node], place: Collection[Expr], lanes: int) -> Node:
+        term = rewriting.substitute(body, dict(zip(indices, place, strict=True)))
+        return self.vector(term, body.dtype, lanes)
+
+
+def _is_contiguous(body: Node, index: Node) -> bool:
+    """Whether some read steps along it by one, and none needs a load a lane."""
+    addresses = [x.args[0] for x in rewriting.walk(body) if x.op in READS and index in x.variables]
+    steps = [rewriting.substitute(x, {index: index + 1}) - x for x in addresses]
+    return bool(steps) and all(terms_of(step) == ({}, 1) for step in steps)

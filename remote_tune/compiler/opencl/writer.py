@@ -1,0 +1,34 @@
+"""How a kernel's index space becomes work-items."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from remote_tune.compiler.kernel import KernelWriter
+from remote_tune.expressions.nodes import Expr, variable
+
+
+class OpenCLWriter(KernelWriter):
+    def grid(self, *extents: int, group: Sequence[int] | None = None) -> Iterator[list[Expr]]:
+        self.group = tuple(group) if group else None
+        indices = [variable(name, extent) for name, extent in zip("xyz", extents, strict=False)]
+        self._work_items = tuple(zip(indices, extents, strict=True))
+        yield indices
+
+    def grids(self, shapes: Sequence[Sequence[int]]) -> Iterator[tuple[int, list[Expr]]]:
+        """One after another along x."""
+        for (item,) in self.grid(sum(map(math.prod, shapes))):
+            yield from self._spaces(item, list(enumerate(shapes)))
+
+    def _spaces(
+        self, item: Expr, shapes: Sequence[tuple[int, Sequence[int]]]
+    ) -> Iterator[tuple[int, list[Expr]]]:
+        if len(shapes) == 1:
+            number, extents = shapes[0]
+            own = self.min(self.max(item, 0), math.prod(extents) - 1)  # shows its bounds
+            yield number, self.unravel(own, extents[::-1])[::-1]
+            return
+        half = len(shapes) // 2
+        count = sum(math.prod(extents) for _, extents in shapes[:half])
+        for is_early in self.cases(item < count):
+            rest = (item, shapes[:half]) if is_early else (item - count, shapes[half:])
+            yield from self._spaces(*rest)

@@ -1,0 +1,95 @@
+"""A kernel's statements: what KernelWriter collects, and each device's printer reads."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from remote_tune.compiler.tensor import Tensor
+from remote_tune.expressions.nodes import Expr, Node
+
+
+@dataclass(frozen=True)
+class Access:
+    """What a `load` or a `register` node reads. Its number tells one moment from another."""
+
+    name: str
+    number: int
+
+
+@dataclass(frozen=True)
+class Let:
+    """Work a node out here, and keep its value for the rest of the block."""
+
+    node: Node
+
+
+@dataclass(frozen=True)
+class Declare:
+    name: str
+    dtype: str
+    lanes: int
+
+
+@dataclass(frozen=True)
+class Assign:
+    name: str
+    value: Node
+
+
+@dataclass(frozen=True)
+class Store:
+    name: str
+    index: Expr
+    value: Node
+
+
+@dataclass(frozen=True)
+class For:
+    index: Node
+    extent: Expr
+    body: Sequence["Statement"]
+    parallel: bool = False  # threads share its turns
+
+
+@dataclass(frozen=True)
+class If:
+    condition: Node
+    chosen: Sequence["Statement"]
+    otherwise: Sequence["Statement"] = ()
+
+
+Statement = Let | Declare | Assign | Store | For | If
+
+
+@dataclass(frozen=True)
+class Function:
+    parameters: tuple[Tensor, ...]
+    private: tuple[Tensor, ...]
+    body: Sequence[Statement]
+    work_items: tuple[tuple[Expr, int], ...] = ()  # on a GPU: each axis's index and extent
+
+    @property
+    def written(self) -> set[str]:
+        return {s.name for s in flattened(self.body) if isinstance(s, Store)}
+
+
+def flattened(body: Sequence[Statement]) -> Iterator[Statement]:
+    for statement in body:
+        yield statement
+        if isinstance(statement, For):
+            yield from flattened(statement.body)
+        elif isinstance(statement, If):
+            yield from flattened([*statement.chosen, *statement.otherwise])
+
+
+def assigned(body: Sequence[Statement]) -> list[str]:
+    return list(dict.fromkeys(s.name for s in flattened(body) if isinstance(s, Assign)))
+
+
+def expressions(statement: Statement) -> tuple[Expr, ...]:
+    """Its own, and not those of the statements inside it."""
+    match statement:
+        case Let(node) | Assign(_, node) | If(node, _, _) | For(_, node, _, _):
+            return (node,)
+        case Store(_, index, value):
+            return index, value
+    return ()

@@ -1,0 +1,49 @@
+"""Reads by coordinates become reads by one index, and axes that are dense together become one.
+
+An `element` is known to lie in its buffer. A `peek` may not, and its value is then unused.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from remote_tune.expressions import rewriting
+from remote_tune.expressions.formulas import clamp
+from remote_tune.expressions.nodes import INDEX, Expr, Node, bounds, constant, make, variable
+
+READS = ("element", "peek")
+
+
+def element(tensor: Any, index: Expr, op: str = "element") -> Node:
+    return make(op, tensor.dtype, 1, (constant(index, INDEX),), tensor)
+
+
+def addressed(root: Node, along: Expr) -> Node:
+    """The tensors have strides. Vectors will run along one axis, so no clamp may break that."""
+
+    def rule(node: Node) -> Node:
+        if node.op != "read":
+            return node
+        tensor, index = node.value, 0
+        places = zip(rewriting.coordinates(node), tensor.shape, tensor.strides, strict=True)
+        for x, extent, stride in places:
+            index += stride * (x if along in rewriting.variables_of(x) else clamp(x, 0, extent - 1))
+        low, high = bounds(index + tensor.offset)
+        return element(tensor, index, "element" if low >= 0 and high < tensor.capacity else "peek")
+
+    return constant(rewriting.rewrite(root, rule), root.dtype)
+
+
+def merged(roots: Sequence[Node], axes: Sequence[Node]) -> tuple[list[Node], list[Node]]:
+    """Join each axis with the next, where no index then needs a division."""
+    roots, kept = list(roots), list(axes[:1])
+    for axis in axes[1:]:
+        extent, outer = axis.high + 1, kept[-1]
+        whole = variable(f"{outer.value}+", (outer.high + 1) * extent)
+        digits = {outer: whole // extent, axis: whole % extent}
+        joined = [constant(rewriting.substitute(root, digits), root.dtype) for root in roots]
+        divisions = (x for x in rewriting.walk(*joined) if x.op in ("floordiv", "mod"))
+        if any(whole in division.variables for division in divisions):
+            kept.append(axis)
+        else:
+            roots, kept[-1] = joined, whole
+    return roots, kept

@@ -1,0 +1,141 @@
+"""A tensor as an expression of its coordinates, and the ways to read and reduce other tensors."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from remote_tune.expressions import rewriting
+from remote_tune.expressions.nodes import (
+    INDEX,
+    Expr,
+    Node,
+    apply,
+    bounds,
+    constant,
+    make,
+    terms_of,
+    variable,
+)
+
+Shape = tuple[int, ...]
+
+_numbers = itertools.count()
+
+
+def axes_of(shape: Sequence[int]) -> tuple[Expr, ...]:
+    return tuple(variable(f"axis{number}", extent) for number, extent in enumerate(shape))
+
+
+def dense_strides(shape: Sequence[int]) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def ravel(coordinates: Sequence[Expr], shape: Sequence[int]) -> Expr:
+    return sum(x * stride for x, stride in zip(coordinates, dense_strides(shape), strict=True))
+
+
+def unravel(index: Expr, shape: Sequence[int]) -> list[Expr]:
+    """The index must lie within the shape, even where its bounds do not show that."""
+    digits: list[Expr] = []
+    for axis, stride in enumerate(dense_strides(shape)):
+        is_leading = math.prod(shape[:axis]) == 1 < shape[axis]
+        digits.append(index // stride if is_leading else index // stride % shape[axis])
+    return digits
+
+
+def read(source: Any, coordinates: Sequence[Expr]) -> Node:
+    """An element of anything with a name, a shape and a dtype.
+
+    Outside the shape it is some number or other, and never a fault, so `select` can discard it.
+    """
+    pairs = zip(coordinates, source.shape, strict=True)
+    args = tuple(constant(x if extent > 1 else 0, INDEX) for x, extent in pairs)
+    return make("read", source.dtype, 1, args, source)
+
+
+def identity(kind: str, dtype: str) -> Node:
+    """What a reduction of nothing gives."""
+    if kind in ("add", "mul", "or", "and"):
+        return constant(kind in ("mul", "and"), dtype)
+    if dtype.startswith("float"):
+        return constant(math.inf if kind == "min" else -math.inf, dtype)
+    limits = np.iinfo(dtype)
+    return constant(limits.max if kind == "min" else limits.min, dtype)
+
+
+def reduce(kind: str, extents: Sequence[int], term: Callable[..., Node]) -> Node:
+    """Combine a term over every index of some extents, with add, mul, min, max, and or or."""
+    indices = [variable(f"step{next(_numbers)}", extent) for extent in extents]
+    body = term(*indices)
+    if 0 in extents:
+        return identity(kind, body.dtype)
+    bound = tuple(index for index in indices if isinstance(index, Node))
+    return make("reduce", body.dtype, 1, (body, *bound), kind) if bound else body
+
+
+def clamp(x: Expr, low: Expr, high: Expr) -> Expr:
+    return apply("min", apply("max", x, low), high)
+
+
+def within(x: Expr, extent: int) -> Expr:
+    return (x >= 0) & (x < extent)
+
+
+@dataclass(frozen=True)
+class View:
+    """Elements of another tensor, at even steps along each of its axes."""
+
+    source: Any
+    offset: int
+    strides: Shape  # in the source's dense order
+
+
+@dataclass(frozen=True)
+class Formula:
+    shape: Shape
+    body: Node  # of `axes_of(shape)`
+
+    @classmethod
+    def of(cls, shape: Sequence[int], element: Callable[..., Expr]) -> "Formula":
+        body = element(*axes_of(shape))
+        return cls(tuple(shape), constant(body, "bool" if isinstance(body, bool) else "int64"))
+
+    @property
+    def axes(self) -> tuple[Expr, ...]:
+        return axes_of(self.shape)
+
+    @property
+    def sources(self) -> list[Any]:
+        return rewriting.sources(self.body)
+
+    @property
+    def reductions(self) -> list[Node]:
+        return [node for node in rewriting.walk(self.body) if node.op == "reduce"]
+
+    def at(self, coordinates: Sequence[Expr]) -> Node:
+        body = rewriting.substitute(self.body, dict(zip(self.axes, coordinates, strict=True)))
+        return constant(body, self.body.dtype)
+
+    def with_body(self, body: Expr) -> "Formula":
+        return Formula(self.shape, constant(body, self.body.dtype))
+
+    def permuted(self, order: Sequence[int]) -> "Formula":
+        """As `numpy.transpose`."""
+        shape, inverse = [self.shape[axis] for axis in order], np.argsort(order)
+        return Formula.of(shape, lambda *i: self.at([i[axis] for axis in inverse]))
+
+    def as_view(self) -> View | None:
+        if self.body.op != "read":
+            return None
+        source, places = self.body.value, rewriting.coordinates(self.body)
+        index = ravel(places, source.shape)
+        terms, offset = terms_of(index)
+        if not set(terms) <= set(self.axes):
+            return None
+        if bounds(index)[0] < 0 or bounds(index)[1] >= math.prod(source.shape):
+            return None
+        return View(source, offset, tuple(terms.get(axis, 0) for axis in self.axes))

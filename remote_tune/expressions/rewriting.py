@@ -1,0 +1,116 @@
+"""Walking expressions, and building them again with parts replaced."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from remote_tune.expressions.nodes import (
+    INDEX,
+    Expr,
+    Node,
+    apply,
+    cast,
+    constant,
+    known,
+    linear,
+    make,
+    select,
+    splat,
+    terms_of,
+)
+
+Rule = Callable[[Node], Expr]
+
+
+def walk(*roots: Expr) -> Iterator[Node]:
+    """Each node once, after its operands."""
+    seen: set[Node] = set()
+    stack = [(root, False) for root in reversed(roots) if isinstance(root, Node)]
+    while stack:
+        node, is_ready = stack.pop()
+        if is_ready:
+            yield node
+        elif node not in seen:
+            seen.add(node)
+            stack += [(node, True), *((arg, False) for arg in reversed(node.args))]
+
+
+def reads(*roots: Expr) -> list[Node]:
+    return [node for node in walk(*roots) if node.op == "read"]
+
+
+def sources(*roots: Expr) -> list[Any]:
+    """The tensors that are read, each once."""
+    return list(dict.fromkeys(node.value for node in reads(*roots)))
+
+
+def variables_of(x: Expr) -> frozenset[Node]:
+    return x.variables if isinstance(x, Node) else frozenset()
+
+
+def rebuilt(node: Node, operands: Sequence[Expr]) -> Expr:
+    """The same op on other operands, simplified."""
+    args = tuple(constant(x, old.dtype) for x, old in zip(operands, node.args, strict=True))
+    if args == node.args:
+        return known(node)
+    op, first = node.op, known(args[0])
+    if op == "sum":
+        total: dict[Node, int] = {}
+        offset = node.value[1]
+        for arg, factor in zip(args, node.value[0], strict=True):
+            terms, extra = terms_of(arg)
+            offset += extra * factor
+            for atom, own in terms.items():
+                total[atom] = total.get(atom, 0) + own * factor
+        return linear(total, offset)
+    if op in ("floordiv", "mod"):
+        return first // node.value if op == "floordiv" else first % node.value
+    if op == "cast":
+        return cast(args[0], node.dtype)
+    if op == "select":
+        return select(*args)
+    if node.value is None and op != "splat":
+        return apply(op, *args)
+    if op == "splat":
+        return splat(args[0], node.lanes)
+    lanes = node.lanes if op in ("shuffle", "call") else max(x.lanes for x in args)
+    return make(op, node.dtype, lanes, args, node.value)
+
+
+def rewrite(root: Expr, rule: Rule) -> Expr:
+    """Apply a rule to each node, operands first. A rule returns the node to leave it alone."""
+    done: dict[Node, Expr] = {}
+    for node in walk(root):
+        new = rebuilt(node, [done[arg] for arg in node.args])
+        done[node] = rule(new) if isinstance(new, Node) else new
+    return done[root] if isinstance(root, Node) else root
+
+
+def substitute(root: Expr, replacements: Mapping[Any, Expr]) -> Expr:
+    """Replace variables, all at once. Keys that are not nodes are axes of extent 1, and ignored."""
+    done = {old: new for old, new in replacements.items() if isinstance(old, Node)}
+    wanted = frozenset(done)
+
+    def visit(node: Node) -> Expr:
+        if wanted.isdisjoint(node.variables):
+            return node
+        if node not in done:
+            done[node] = rebuilt(node, [visit(arg) for arg in node.args])
+        return done[node]
+
+    return known(visit(root)) if isinstance(root, Node) else root
+
+
+def replace(root: Expr, replacements: Mapping[Node, Expr]) -> Expr:
+    """Replace whole subexpressions, outermost first."""
+    done = dict(replacements)
+
+    def visit(node: Node) -> Expr:
+        if node not in done:
+            done[node] = rebuilt(node, [visit(arg) for arg in node.args])
+        return done[node]
+
+    return visit(root) if isinstance(root, Node) else root
+
+
+def coordinates(read: Node) -> tuple[Expr, ...]:
+    return tuple(known(arg) for arg in read.args if arg.dtype == INDEX)

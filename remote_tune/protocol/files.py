@@ -1,0 +1,58 @@
+"""Files that appear whole or not at all."""
+
+import contextlib
+import os
+import stat
+import uuid
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from remote_tune.protocol.errors import Error
+
+Content = bytes | memoryview
+
+
+def write_whole(path: Path, content: Content, mode: int = 0o666) -> None:
+    write_together({path: content}, mode)
+
+
+def write_together(files: Mapping[Path, Content], mode: int = 0o666) -> None:
+    """Raises Error, naming the file, and then leaves all of them as they were.
+
+    Each is written beside its place and then renamed, so a program that has the old one open or
+    loaded keeps it. A link is followed, and a device or a pipe is simply written to.
+    """
+    drafts: dict[Path, Path] = {}
+    try:
+        for path, content in files.items():
+            with _naming(path):
+                if path.exists() and not (path.is_file() or path.is_dir()):
+                    path.write_bytes(content)
+                    continue
+                drafts[path] = path.resolve().with_name(f".{uuid.uuid4().hex}.part")
+                _draft(drafts[path], path, content, mode)
+        for path, draft in drafts.items():
+            with _naming(path):
+                draft.replace(path.resolve())
+    finally:
+        for draft in drafts.values():
+            with contextlib.suppress(OSError):
+                draft.unlink()
+
+
+def _draft(draft: Path, path: Path, content: Content, mode: int) -> None:
+    if path.is_dir():
+        raise IsADirectoryError(0, "it is a folder")
+    draft.parent.mkdir(parents=True, exist_ok=True)
+    with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        if path.exists():
+            os.fchmod(file.fileno(), stat.S_IMODE(path.stat().st_mode))
+        file.write(content)
+
+
+@contextlib.contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,169 @@
+"""A kernel for any formula: element-wise work, copies, pooling, reductions, softmax and norms.
+
+Vectors run along the target's innermost axis. The axes that no reduction depends on make up a
+row: a task works out its reductions once, and then goes along that row.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from remote_tune.compiler.builder import ProgramBuilder
+from remote_tune.compiler.kernel import KernelWriter
+from remote_tune.compiler.lanes import Vectoriser, lane, runs
+from remote_tune.compiler.tensor import Tensor, floor_power_of_two, pieces
+from remote_tune.expressions import addressing, rewriting
+from remote_tune.expressions.formulas import Formula, read
+from remote_tune.expressions.functions import ELEMENTARY
+from remote_tune.expressions.nodes import INDEX, Expr, Node, constant, terms_of
+from remote_tune.expressions.regions import regions
+from remote_tune.schedules.bounds import ceil_div
+from remote_tune.schedules.limits import Limits
+
+FUNCTION_OPERATIONS = 16  # what exp and its like cost
+SHORT_BODY = 24  # operations; a longer one hides its own latency, and would only compile slower
+
+
+def weight(node: Node) -> int:
+    if node.dtype == INDEX or node.op == "const":
+        return 0
+    return FUNCTION_OPERATIONS if node.op in ELEMENTARY else 1
+
+
+def operations(formula: Formula) -> int:
+    """Each part is counted once for each value of the variables that it depends on."""
+    parts = rewriting.walk(formula.body)
+    counts = (weight(x) * math.prod(v.high + 1 for v in x.variables) for x in parts)
+    return sum(counts) + 2 * math.prod(formula.shape)
+
+
+def emit(
+    builder: ProgramBuilder,
+    limits: Limits,
+    stem: str,
+    formula: Formula,
+    target: Tensor,
+    setup: bool = False,
+) -> None:
+    """The formula reads Tensors, and has the target's shape."""
+    order = sorted(
+        range(len(target.shape)), key=lambda n: (target.shape[n] > 1, -target.strides[n])
+    )
+    strides = [target.strides[axis] for axis in order]
+    nests = []
+    for start, part in regions(formula.permuted(order)):
+        offset = sum(map(math.prod, zip(start, strides, strict=True)))
+        nests.append(_Nest.of(part, target, strides, offset, limits))
+    with builder.kernel(stem, "float32", operations(formula), setup) as k:
+        for number, indices in k.grids([nest.grid for nest in nests]):
+            nests[number].emit(k, indices[::-1])
+
+
+def copy(builder: ProgramBuilder, limits: Limits, source: Tensor, target: Tensor) -> Tensor:
+    emit(builder, limits, "copy", Formula.of(source.shape, lambda *i: read(source, i)), target)
+    return target
+
+
+@dataclass(frozen=True)
+class _Nest:
+    body: Node
+    place: Node  # the target's element
+    shared: Sequence[Node]  # the axes that tasks share out, slowest first
+    row: Sequence[Node]
+    along: Expr  # the axis of the vectors
+    width: int
+
+    @classmethod
+    def of(
+        cls, formula: Formula, target: Tensor, strides: Sequence[int], offset: int, limits: Limits
+    ) -> "_Nest":
+        axes = [axis for axis in formula.axes if isinstance(axis, Node)]
+        index = sum(map(math.prod, zip(formula.axes, strides, strict=True)), offset)
+        body = addressing.addressed(formula.body, axes[-1] if axes else None)
+        (body, place), axes = addressing.merged([body, addressing.element(target, index)], axes)
+        sums = [node for node in rewriting.walk(body) if node.op == "reduce"]
+        row = [axis for axis in axes if sums and not any(axis in x.variables for x in sums)]
+        width = limits.lanes
+        if limits.opencl is None:
+            is_short = sum(map(weight, rewriting.walk(body))) <= SHORT_BODY
+            width *= 4 if is_short else 2
+        along = axes[-1] if axes else None
+        return cls(body, place, [x for x in axes if x not in row], row, along, width)
+
+    @property
+    def grid(self) -> list[int]:
+        return [ceil_div(x.high + 1, self._lanes if x is self.along else 1) for x in self.shared][
+            ::-1
+        ]
+
+    @property
+    def _lanes(self) -> int:
+        is_dense = self.along is not None and terms_of(self.place.args[0])[0].get(self.along) == 1
+        return min(self.width, floor_power_of_two(self.along.high + 1)) if is_dense else 1
+
+    def emit(self, k: KernelWriter, indices: Sequence[Expr]) -> None:
+        for values, lanes in self._vectors(k, dict(zip(self.shared, indices, strict=True))):
+            body, place = (rewriting.substitute(x, values) for x in (self.body, self.place))
+            body, code = constant(body, self.body.dtype), Vectoriser(k, self.width)
+            if not self.row:
+                self._store(k, code, body, place, lanes)
+                continue
+            body = self._keep_terms(k, code, body, place, lanes)
+            code.hoist(body, self.row)
+            for inner, count in self._along_row(k, lanes):
+                parts = (rewriting.substitute(x, inner) for x in (body, place))
+                self._store(k, code.inside(), *parts, count)
+
+    def _vectors(
+        self, k: KernelWriter, values: dict[Node, Expr]
+    ) -> Iterator[tuple[dict[Node, Expr], int]]:
+        """A task's vector; or, at the end of the axis, the narrower ones that are left."""
+        if self.along not in values:
+            yield values, 1
+            return
+        lanes, extent = self._lanes, self.along.high + 1
+        first = values[self.along] * lanes
+        for is_whole in k.cases(first + lanes <= extent):
+            last = extent // lanes * lanes
+            for start, count in [(0, lanes)] if is_whole else pieces(extent - last, lanes):
+                yield (
+                    values | {self.along: (first if is_whole else last + start) + lane(count)},
+                    count,
+                )
+
+    def _along_row(self, k: KernelWriter, lanes: int) -> Iterator[tuple[dict[Node, Expr], int]]:
+        outer = [axis for axis in self.row if axis is not self.along]
+        for indices in k.nest([axis.high + 1 for axis in outer]):
+            values = dict(zip(outer, indices, strict=True))
+            if self.along not in self.row:
+                yield values, lanes
+                continue
+            for start, count in runs(k, self.along.high + 1, self._lanes):
+                yield values | {self.along: start + lane(count)}, count
+
+    def _keep_terms(
+        self, k: KernelWriter, code: Vectoriser, body: Node, place: Node, lanes: int
+    ) -> Node:
+        """Softmax needs each exponential twice. They wait in the target, and are read back."""
+        parts = set(rewriting.walk(body))
+        for total in rewriting.walk(body):
+            if total.op != "reduce" or [x.high for x in total.args[1:]] != [
+                x.high for x in self.row
+            ]:
+                continue
+            steps = dict(zip(self.row, total.args[1:], strict=True))
+            term = rewriting.substitute(total.args[0], {step: x for x, step in steps.items()})
+            if term in parts and weight(term) > 1 and term.dtype == place.dtype:
+                code.hoist(term, self.row)
+                for inner, count in self._along_row(k, lanes):
+                    here = (rewriting.substitute(x, inner) for x in (term, place))
+                    self._store(k, code.inside(), *here, count)
+                kept = {term: place, total.args[0]: rewriting.substitute(place, steps)}
+                return constant(rewriting.replace(body, kept), body.dtype)
+        return body
+
+    def _store(
+        self, k: KernelWriter, code: Vectoriser, body: Expr, place: Node, lanes: int
+    ) -> None:
+        index = rewriting.substitute(place.args[0], {lane(lanes): 0})
+        k.store(place.value, index, code.vector(body, self.body.dtype, lanes))
