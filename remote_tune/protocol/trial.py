@@ -6,6 +6,9 @@ from enum import StrEnum
 
 from remote_tune.protocol.program import Program
 
+# How such a failure's message begins. Release 0.1.0 and the records have no other sign of it.
+NOT_LAUNCHED = "not launched: "
+
 
 class Outcome(StrEnum):
     OK = "ok"
@@ -85,6 +88,7 @@ class Measurement:
     samples_ms: tuple[float, ...] = ()
     launches: tuple[LaunchReport, ...] = ()
     refused_group: int = 0  # the smallest work-group size that is known not to fit
+    not_launched: bool = False  # the board held it back, so the driver came to no harm
 
     @property
     def latency_ms(self) -> float | None:

@@ -9,6 +9,7 @@ from enum import Enum
 from typing import Any, TypeVar
 
 from remote_tune.protocol import tracker_pb2
+from remote_tune.protocol.trial import NOT_LAUNCHED, Measurement
 
 T = TypeVar("T")
 
@@ -55,6 +56,8 @@ def _read_list(read: Callable[[Any], Any], items: Any) -> tuple[Any, ...]:
 
 
 def _read_message(cls: Any, fields: list[Any], message: Any) -> Any:
+    if cls is Measurement and not message.HasField("not_launched"):
+        message.not_launched = message.message.startswith(NOT_LAUNCHED)
     return cls(
         **{
             name: None if optional and not message.HasField(name) else read(getattr(message, name))

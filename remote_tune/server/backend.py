@@ -1,5 +1,6 @@
 """What the worker needs of a kind of device."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Protocol
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from remote_tune.protocol.program import Program
-from remote_tune.protocol.trial import LaunchReport, Measurement, Outcome, Trial
+from remote_tune.protocol.trial import NOT_LAUNCHED, LaunchReport, Measurement, Outcome, Trial
 
 GUARD_BYTES = 4096  # on each side of a buffer; also a multiple of every device's alignment
 MAX_MESSAGE_LENGTH = 8000
@@ -26,6 +27,12 @@ class ProgramFailure(Exception):
         self.measurement = Measurement(
             outcome, message[:MAX_MESSAGE_LENGTH], refused_group=refused_group
         )
+
+
+class NotLaunched(ProgramFailure):
+    def __init__(self, outcome: Outcome, reason: str, refused_group: int = 0) -> None:
+        super().__init__(outcome, NOT_LAUNCHED + reason, refused_group)
+        self.measurement = dataclasses.replace(self.measurement, not_launched=True)
 
 
 class Memory(Protocol):

@@ -14,7 +14,7 @@ from remote_tune.protocol.devices import OpenCLInfo
 from remote_tune.protocol.geometry import SLOWEST_OPERATIONS_PER_S, Size
 from remote_tune.protocol.program import Buffer, Kernel, Launch, Program, Role
 from remote_tune.protocol.trial import LaunchReport, Outcome, Trial
-from remote_tune.server.backend import BUILDING, RUNNING, Announce, ProgramFailure
+from remote_tune.server.backend import BUILDING, RUNNING, Announce, NotLaunched, ProgramFailure
 from remote_tune.server.driver import DeviceMemory, Driver, checked, failure
 
 MAX_QUEUED = 8  # an RK3588 hangs or runs out of memory with many more (apache/tvm#16276)
@@ -66,23 +66,23 @@ class OpenCLBackend:
         """Hold a launch to the smaller of the device's and the compiled kernel's limits."""
         info, local = self._info, launch.local_size
         if (used := self._driver.local_memory_used(compiled)) > info.local_memory_bytes:
-            raise ProgramFailure(
+            raise NotLaunched(
                 Outcome.OUT_OF_RESOURCES,
-                f"not launched: {launch.kernel} needs {used} bytes of local memory, "
+                f"{launch.kernel} needs {used} bytes of local memory, "
                 f"and the device has {info.local_memory_bytes}",
             )
         required = self._driver.required_group(compiled)
         if any(required) and required != (*local, 1, 1)[:3]:
-            raise ProgramFailure(
+            raise NotLaunched(
                 Outcome.OUT_OF_RESOURCES,
-                f"not launched: {launch.kernel} has reqd_work_group_size {_sides(required)}, and "
+                f"{launch.kernel} has reqd_work_group_size {_sides(required)}, and "
                 f"was given {_sides(local)}: set local to match",
             )
         fitting = geometry.shrink(local, limit, info.max_item_sizes)
         if fitting != local and not launch.flexible:
-            raise ProgramFailure(
+            raise NotLaunched(
                 Outcome.OUT_OF_RESOURCES,
-                f"not launched: {launch.kernel} has work-groups of {_sides(local)} = "
+                f"{launch.kernel} has work-groups of {_sides(local)} = "
                 f"{math.prod(local)}, and its limit is {limit} (at most "
                 f"{_sides(info.max_item_sizes)}); a split of {_sides(fitting)} would fit",
                 refused_group=limit + 1 if math.prod(local) > limit else 0,
@@ -174,9 +174,9 @@ class OpenCLExecutable:
             groups = geometry.group_count(size, step.local)
             time_ms = self._watched(step, offset, size)
             if groups == 1 and time_ms > 2 * budget_ms:
-                raise ProgramFailure(
+                raise NotLaunched(
                     Outcome.TIMEOUT,
-                    f"not launched: one work-group of {launch.kernel} takes {time_ms:.0f} ms, "
+                    f"one work-group of {launch.kernel} takes {time_ms:.0f} ms, "
                     f"too near the GPU's {self._watchdog_ms:.0f} ms watchdog",
                 )
             done, total_ms = done + groups, total_ms + time_ms

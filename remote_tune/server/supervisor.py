@@ -60,9 +60,8 @@ class Supervisor:
             self._replace()
             doubtful = lost.measurement.outcome is not Outcome.TIMEOUT
             return Result.failed(trial, lost.measurement), {}, doubtful
-        harmful = {
-            m.outcome for m in result.measurements if not m.message.startswith("not launched")
-        } - {Outcome.OK, Outcome.COMPILE_ERROR}
+        harmless = {Outcome.OK, Outcome.COMPILE_ERROR}
+        harmful = {m.outcome for m in result.measurements if not m.not_launched} - harmless
         if harmful or self._worker.resident_bytes > self._fresh_bytes + MAX_GROWTH_BYTES:
             self._replace()
         return result, outputs, bool(harmful) and was_used

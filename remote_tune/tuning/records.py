@@ -11,7 +11,7 @@ from remote_tune.protocol import wire
 from remote_tune.protocol.devices import Device
 from remote_tune.protocol.errors import Error, UsageError
 from remote_tune.protocol.folders import data_folder
-from remote_tune.protocol.trial import Measurement, Outcome, Sensors
+from remote_tune.protocol.trial import NOT_LAUNCHED, Measurement, Outcome, Sensors
 from remote_tune.tuning.entries import ModelRun, Record, Study, Winner
 
 APPLICATION_ID = 0x52544E45  # "RTNE"
@@ -174,12 +174,15 @@ class Records:
         with self._explained():
             for row in self._db.execute(query, values):
                 samples = tuple(json.loads(row["samples_ms"]))
+                held_back = row["message"].startswith(NOT_LAUNCHED)
                 sensors = (row[name] for name in ("clock_mhz", "governor", "temperature_c"))
                 yield Record(
                     row["template"],
                     row["revision"],
                     json.loads(row["config"]),
-                    Measurement(Outcome(row["outcome"]), row["message"], samples),
+                    Measurement(
+                        Outcome(row["outcome"]), row["message"], samples, not_launched=held_back
+                    ),
                     row["group_limit"],
                     row["program"],
                     row["board"],

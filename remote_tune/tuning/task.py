@@ -234,7 +234,7 @@ class Task:
             seen = Counter(r.measurement.outcome for n, r in self.done.items() if same[n])
             enough = MAX_HANGS if outcome is Outcome.TIMEOUT else 1
             # A watchdog's refusal is quick, and a smaller group may pass.
-            refused = record.measurement.message.startswith("not launched")
+            refused = record.measurement.not_launched
             if seen[outcome] >= enough and not (seen[Outcome.OK] or refused):
                 self._search.forbid(same)
 

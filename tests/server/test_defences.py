@@ -31,7 +31,7 @@ def test_a_flexible_launch_is_shrunk_to_its_kernels_limit(rk3399):
 
 def test_a_fixed_launch_is_refused_with_a_split_that_would_fit(rk3399):
     done = doubles(rk3399, opencl_program(HEAVY, 256))
-    assert done.outcome == "out_of_resources"
+    assert (done.outcome, done.measurement.not_launched) == ("out_of_resources", True)
     assert done.message.startswith(
         "not launched: k has work-groups of 256 = 256, and its limit is 64"
     )
