@@ -229,7 +229,7 @@ def multiple_of(x: Expr) -> int:
 
 
 def _rejoined(digit: Node, terms: Terms) -> Expr:
-    """x // c * c + x % c is x, and x // c % d * c + x % c is x % (c * d). None if neither is here."""
+    """x // c * c + x % c is x, and x // c % d * c + x % c is x % (c * d). None if neither."""
     (x,), divisor, factor = digit.args, digit.value, terms[digit]
     rest, quotient = {a: f for a, f in terms.items() if a is not digit}, x // divisor
     for atom in (atom for atom in rest if rest[atom] == factor * divisor):

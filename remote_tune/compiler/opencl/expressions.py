@@ -9,16 +9,36 @@ from remote_tune.expressions.functions import is_float
 from remote_tune.expressions.nodes import INDEX, Node, terms_of
 
 TYPES = {
-    "float16": "half", "float32": "float", "float64": "double", INDEX: "int", "bool": "int",
-    "int8": "char", "int16": "short", "int32": "int", "int64": "long",
-    "uint8": "uchar", "uint16": "ushort", "uint32": "uint", "uint64": "ulong",
+    "float16": "half",
+    "float32": "float",
+    "float64": "double",
+    INDEX: "int",
+    "bool": "int",
+    "int8": "char",
+    "int16": "short",
+    "int32": "int",
+    "int64": "long",
+    "uint8": "uchar",
+    "uint16": "ushort",
+    "uint32": "uint",
+    "uint64": "ulong",
 }
 # Each operator with its precedence in C. ATOM binds tightest.
 ATOM, UNARY, CHOICE = 15, 14, 3
 INFIX = {
-    "mul": ("*", 13), "div": ("/", 13), "add": ("+", 12), "sub": ("-", 12),
-    "shl": ("<<", 11), "shr": (">>", 11), "lt": ("<", 10), "le": ("<=", 10),
-    "eq": ("==", 9), "ne": ("!=", 9), "and": ("&", 8), "xor": ("^", 7), "or": ("|", 6),
+    "mul": ("*", 13),
+    "div": ("/", 13),
+    "add": ("+", 12),
+    "sub": ("-", 12),
+    "shl": ("<<", 11),
+    "shr": (">>", 11),
+    "lt": ("<", 10),
+    "le": ("<=", 10),
+    "eq": ("==", 9),
+    "ne": ("!=", 9),
+    "and": ("&", 8),
+    "xor": ("^", 7),
+    "or": ("|", 6),
 }
 SUFFIXES = {"float32": "f", "int64": "L", "uint32": "u", "uint64": "UL"}
 

@@ -1,0 +1,1 @@
+"""Model files to graphs, a package for each format."""

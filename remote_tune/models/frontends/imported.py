@@ -1,0 +1,96 @@
+"""What a front end is asked for, and what it returns."""
+
+import difflib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from remote_tune.expressions.arrays import Array
+from remote_tune.expressions.formulas import Shape
+from remote_tune.models.building import GraphBuilder
+from remote_tune.models.operations import Origin, Value
+from remote_tune.protocol.errors import UsageError
+from remote_tune.workloads.base import shape_text
+
+
+@dataclass(frozen=True)
+class Request:
+    """A file, and what its user said of it. Names are as they were typed."""
+
+    path: Path
+    shapes: Mapping[str, Shape] = field(default_factory=dict)
+    fixed: Mapping[str, Array] = field(default_factory=dict)  # inputs that become constants
+    cut_at: Sequence[str] = ()  # the outputs, in place of the file's
+
+
+@dataclass(frozen=True)
+class Step:
+    """One operator of the file's main graph, with the names of its tensors."""
+
+    origin: Origin
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Imported:
+    graph: GraphBuilder
+    inputs: dict[str, Value]
+    outputs: dict[str, Value]
+    fixed: dict[str, Array]  # by the file's names, in its types and shapes
+    tensors: dict[str, Value]  # all that the file names, in its own layouts and types
+    steps: tuple[Step, ...]  # in order
+    scales: dict[str, tuple[float, int]]  # and zero points, of tensors quantised as a whole
+    is_quantized: bool
+
+
+def find_name(typed: str, names: Sequence[str], kind: str) -> str:
+    """Letter case and outer spaces matter only where two names differ in nothing else."""
+    alike = [name for name in names if name.strip().lower() == typed.strip().lower()]
+    if typed in names or len(alike) == 1:
+        return typed if typed in names else alike[0]
+    choices = names if len(names) <= 12 else difflib.get_close_matches(typed, names, 5, 0)
+    raise UsageError(f"the model has no {kind} {typed!r}: choose from {list(choices)}")
+
+
+def input_shapes(
+    declared: Mapping[str, Sequence[int | None]], given: Mapping[str, Shape]
+) -> dict[str, Shape]:
+    """None is an open dimension. Raises UsageError if one stays open, or a fixed one changes."""
+    shapes = {}
+    for typed, shape in given.items():
+        sizes = declared[name := find_name(typed, list(declared), "input")]
+        differs = any(a not in (None, b) for a, b in zip(sizes, shape, strict=False))
+        if len(shape) != len(sizes) or differs or 0 in shape:
+            wanted = "x".join("?" if size is None else str(size) for size in sizes)
+            raise UsageError(f"the input {name!r} is {wanted}, and cannot be {shape_text(shape)}")
+        shapes[name] = tuple(shape)
+    if open_ := [name for name, sizes in declared.items() if None in sizes and name not in shapes]:
+        cures = (
+            f"--shape {name}={'x'.join(str(n or 1) for n in declared[name])}" for name in open_
+        )
+        raise UsageError(f"an input has an open dimension: fix it, as in {' '.join(cures)!r}")
+    return {
+        name: shapes.get(name, tuple(n or 0 for n in sizes)) for name, sizes in declared.items()
+    }
+
+
+def fixed_input(name: str, data: Array, sizes: Sequence[int | None], dtype: str) -> Array:
+    """A lone number fills the input. Nothing is rounded to make it fit an integer type."""
+    if data.ndim == 0 and None not in sizes:
+        data = np.full([n or 0 for n in sizes], data)
+    input_shapes({name: sizes}, {name: data.shape})
+    with np.errstate(all="ignore"):
+        converted = data.astype(dtype)
+    if not dtype.startswith("float") and not np.array_equal(converted, data):
+        raise UsageError(f"the input {name!r} is {dtype}, which cannot hold the value of --fix")
+    return converted
+
+
+def refuse(path: Path, problems: Mapping[str, str]) -> None:
+    """Raises UsageError if there are any. They are reasons, or "", by the operator's name."""
+    listed = (f"{name!r} ({why})" if why else repr(name) for name, why in sorted(problems.items()))
+    if problems:
+        raise UsageError(f"{path} has operators that are not supported: {', '.join(listed)}")

@@ -1,0 +1,141 @@
+"""What a model's graph is made of: tensors, and the few kinds of operation that give them."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from remote_tune.compiler.builder import ProgramBuilder
+from remote_tune.compiler.tensor import Tensor
+from remote_tune.expressions import rewriting
+from remote_tune.expressions.arrays import Array
+from remote_tune.expressions.formulas import Formula, Shape, read
+from remote_tune.expressions.nodes import Expr, Node
+from remote_tune.protocol.program import Buffer, Role
+from remote_tune.schedules.limits import Limits
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A tensor of the graph. Its name is ours, and never the model's."""
+
+    name: str
+    shape: Shape
+    dtype: str
+    data: Array | None = field(default=None, repr=False)  # for a constant
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    def at(self, *coordinates: Expr) -> Node:
+        return read(self, coordinates)
+
+    def buffer(self, role: Role, name: str | None = None) -> Buffer:
+        return Buffer(self.name if name is None else name, self.dtype, self.shape, role)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """One operator of the model's file, in the file's own words."""
+
+    operator: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.operator} {self.name!r}"
+
+
+@dataclass(frozen=True, eq=False)
+class Compute:
+    """Each element is an expression of its coordinates, and of other tensors."""
+
+    origins: tuple[Origin, ...]
+    output: Value
+    formula: Formula
+
+    @property
+    def inputs(self) -> list[Value]:
+        return self.formula.sources
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        return (self.output,)
+
+
+@dataclass(frozen=True, eq=False)
+class Convolution:
+    """Floats in NHWC, and constant weights in HWIO."""
+
+    origins: tuple[Origin, ...]
+    output: Value
+    input: Value
+    weight: Value
+    stride: tuple[int, int]
+    pad: tuple[int, int, int, int]  # top, left, bottom, right
+    dilation: tuple[int, int]
+    groups: int
+
+    @property
+    def inputs(self) -> list[Value]:
+        return [self.input, self.weight]
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        return (self.output,)
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    """Matrices of floats, in batches that broadcast. Each operand has at least two axes."""
+
+    origins: tuple[Origin, ...]
+    output: Value
+    a: Value
+    b: Value
+
+    @property
+    def inputs(self) -> list[Value]:
+        return [self.a, self.b]
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        return (self.output,)
+
+
+Emit = Callable[[ProgramBuilder, Limits, Sequence[Tensor], Sequence[Tensor]], None]
+
+
+@dataclass(frozen=True, eq=False)
+class Procedure:
+    """What goes step by step, as a sort does. It adds its own kernels, on dense tensors."""
+
+    origins: tuple[Origin, ...]
+    outputs: tuple[Value, ...]
+    inputs: tuple[Value, ...]
+    emit: Emit  # given the inputs, then the outputs
+
+
+Operation = Compute | Convolution | Product | Procedure
+
+
+def reading(formula: Formula, replacements: Mapping[Value, Value]) -> Formula:
+    def rule(node: Node) -> Node:
+        is_replaced = node.op == "read" and node.value in replacements
+        return read(replacements[node.value], node.args) if is_replaced else node
+
+    return formula.with_body(rewriting.rewrite(formula.body, rule))
+
+
+def with_inputs(operation: Operation, new: Mapping[Value, Value]) -> Operation:
+    """The same operation on other tensors of the same shapes."""
+    if new.keys().isdisjoint(operation.inputs):
+        return operation
+    inputs = [new.get(value, value) for value in operation.inputs]
+    match operation:
+        case Compute():
+            return dataclasses.replace(operation, formula=reading(operation.formula, new))
+        case Convolution():
+            return dataclasses.replace(operation, input=inputs[0], weight=inputs[1])
+        case Product():
+            return dataclasses.replace(operation, a=inputs[0], b=inputs[1])
+    return dataclasses.replace(operation, inputs=tuple(inputs))

@@ -1,0 +1,1 @@
+"""The operators that model formats share, each as a function that adds it to a graph."""

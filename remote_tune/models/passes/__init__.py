@@ -1,0 +1,1 @@
+"""Rewrites of a model's graph. Each leaves its values as they were, but for rounding."""
