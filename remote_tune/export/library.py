@@ -1,7 +1,6 @@
 """An operator or a model as a C library that needs neither Python nor TVM."""
 
 import re
-import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +8,8 @@ from pathlib import Path
 
 from remote_tune.compiler import toolchain
 from remote_tune.export import tables
-from remote_tune.export.manifest import write_program
+from remote_tune.export.folder import prefix_for, write_export
+from remote_tune.export.manifest import manifest, program_files
 from remote_tune.models.graph import Model
 from remote_tune.models.running import assemble_best
 from remote_tune.protocol.devices import Kind
@@ -39,6 +39,7 @@ class Exported:
     sha256: str
     tuned: int  # layers whose schedule came from a record
     tunable: int
+    prefix: str = ""  # of example.c, program.json and kernels.cl, where another export has those
 
     def __str__(self) -> str:
         device = self.target.device
@@ -47,7 +48,7 @@ class Exported:
             f"wrote lib{self.name}.so for {self.arch} and {device.name} to {self.folder}\n"
             f"  schedules {self.tuned} of {self.tunable} tuned{source * bool(self.tuned)}\n"
             f"  sha256    {self.sha256}\n"
-            f"  example   {tables.build_line(self.name)}"
+            f"  example   {tables.build_line(self.name, self.prefix)}"
         )
 
 
@@ -96,22 +97,27 @@ def export_library(
 
     # Where all cores are alike, the user's own affinity is left alone.
     cores = target.device.cpu.cores if target.device.cpu and len(clusters) > 1 else ()
+    folder, facts = Path(folder), {"name": name, **manifest(program, constants)}
+    prefix = prefix_for(folder, name)
+    files = {prefix + file: content for file, content in program_files(program, facts).items()}
+    files[f"{name}.h"] = tables.header(name, tensors).encode()
+    files[f"{prefix}example.c"] = tables.example(name, prefix, tensors).encode()
     with tempfile.TemporaryDirectory() as scratch:
-        work, draft = Path(scratch), Path(scratch) / "out"
-        sha256 = write_program(program, draft, constants)
-        (draft / f"{name}.h").write_text(tables.header(name, tensors), "ascii")
-        (draft / "example.c").write_text(tables.example(name, tensors), "ascii")
+        work = Path(scratch)
+        (work / "out").mkdir()
+        for file, content in files.items():
+            (work / "out" / file).write_bytes(content)
         try:
-            toolchain.zig(
-                "cc", *toolchain.C_TARGETS[arch], "-c", "out/example.c", "-o", "e.o", folder=work
-            )
+            source = f"out/{prefix}example.c"
+            toolchain.zig("cc", *toolchain.C_TARGETS[arch], "-c", source, "-o", "e.o", folder=work)
         except Error:
             raise UsageError(
                 f"--name {name} is taken by C or its library: choose another"
             ) from None
         _link(work, name, arch, program, target, cores, constants, objects)
-        shutil.copytree(draft, folder, dirs_exist_ok=True)
-    return Exported(Path(folder), name, target, arch, sha256, int(tuned), tunable)
+        files[f"lib{name}.so"] = (work / f"out/lib{name}.so").read_bytes()
+    write_export(folder, prefix, files)
+    return Exported(folder, name, target, arch, facts["sha256"], int(tuned), tunable, prefix)
 
 
 def _link(

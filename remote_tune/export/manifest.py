@@ -6,12 +6,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from remote_tune.protocol.files import write_together
 from remote_tune.protocol.program import Program
 
 FORMAT = 1  # fields may be added within a format
 
 
 def manifest(program: Program, constants: Mapping[str, bytes] = {}) -> dict[str, Any]:
+    """Its hash covers the buffers, launches, code and built-in constants."""
     buffers = [
         {"name": b.name, "dtype": b.dtype, "shape": list(b.shape), "role": b.role.value}
         | ({"value": b.value.hex()} if b.value else {})
@@ -33,11 +35,11 @@ def manifest(program: Program, constants: Mapping[str, bytes] = {}) -> dict[str,
     return {"format": FORMAT, "sha256": digest, "buffers": buffers, "launches": launches}
 
 
-def write_program(program: Program, folder: Path, constants: Mapping[str, bytes] = {}) -> str:
-    """Returns the hash, which covers the buffers, launches, code and built-in constants."""
-    facts = manifest(program, constants)
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "program.json").write_text(json.dumps(facts, indent=1) + "\n", "utf-8")
-    if not program.library:
-        (folder / "kernels.cl").write_text(program.source, "utf-8")
-    return facts["sha256"]
+def program_files(program: Program, facts: Mapping[str, Any]) -> dict[str, bytes]:
+    files = {"program.json": (json.dumps(facts, indent=1) + "\n").encode()}
+    return files if program.library else files | {"kernels.cl": program.source.encode()}
+
+
+def write_program(program: Program, folder: Path) -> None:
+    files = program_files(program, manifest(program))
+    write_together({folder / name: content for name, content in files.items()})

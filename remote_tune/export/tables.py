@@ -45,7 +45,7 @@ void {name}_close({name} *);
 
 EXAMPLE = """\
 /* Build: {build}
- * Run:   ./example [FILE...]
+ * Run:   ./{prefix}example [FILE...]
  * Each FILE holds one input's raw bytes, in the order below. Inputs without one are zero.
  */
 #include <stdint.h>
@@ -100,8 +100,8 @@ def c_string(text: str | bytes) -> str:
     return '"' + "".join(chr(byte) if byte in PLAIN else f"\\{byte:03o}" for byte in data) + '"'
 
 
-def build_line(name: str) -> str:
-    return f"cc example.c -L. -l{name} -Wl,-rpath,'$ORIGIN' -o example"
+def build_line(name: str, prefix: str) -> str:
+    return f"cc {prefix}example.c -L. -l{name} -Wl,-rpath,'$ORIGIN' -o {prefix}example"
 
 
 def header(name: str, tensors: Sequence[Buffer]) -> str:
@@ -109,7 +109,7 @@ def header(name: str, tensors: Sequence[Buffer]) -> str:
     return HEADER.format(name=name, guard=f"REMOTE_TUNE_{name}_H", tensors="\n".join(lines))
 
 
-def example(name: str, tensors: Sequence[Buffer]) -> str:
+def example(name: str, prefix: str, tensors: Sequence[Buffer]) -> str:
     def lines(template: str, chosen: Iterable[Buffer]) -> str:
         return "\n".join(
             template.format(
@@ -125,7 +125,8 @@ def example(name: str, tensors: Sequence[Buffer]) -> str:
 
     inputs = lines(EXAMPLE_INPUT, (tensor for tensor in tensors if tensor.is_given))
     outputs = lines(EXAMPLE_OUTPUT, (tensor for tensor in tensors if tensor.is_result))
-    return EXAMPLE.format(name=name, build=build_line(name), inputs=inputs, outputs=outputs)
+    build = build_line(name, prefix)
+    return EXAMPLE.format(name=name, prefix=prefix, build=build, inputs=inputs, outputs=outputs)
 
 
 def _list(numbers: Iterable[int]) -> str:

@@ -12,9 +12,8 @@ def run_example(exported, inputs, runner=(), env=None):
     """Returns the finished process, and the leading values that it printed for its last output."""
     folder = exported.folder
     flags = (*toolchain.C_TARGETS[exported.arch], "-Wall", "-Werror", f"-Wl,-rpath,{folder}")
-    toolchain.zig(
-        "cc", *flags, "example.c", "-L.", f"-l{exported.name}", "-o", "example", folder=folder
-    )
+    source = f"{exported.prefix}example.c"
+    toolchain.zig("cc", *flags, source, "-L.", f"-l{exported.name}", "-o", "example", folder=folder)
     files = [folder / f"input{number}" for number in range(len(inputs))]
     for file, values in zip(files, inputs.values(), strict=True):
         values.tofile(file)
