@@ -9,7 +9,7 @@ from remote_tune.protocol.errors import UsageError
 
 @click.command("explain")
 @options.workload
-@options.profile("--profile", required=True, help="One of `remote-tune profiles`.")
+@options.profile("--profile", required=True, help="One of `remote-tune profiles`, or a .toml file.")
 @options.device
 @options.max_split
 @click.option(

@@ -5,6 +5,7 @@ import click
 
 from remote_tune.cli import options
 from remote_tune.protocol.errors import UsageError
+from remote_tune.protocol.files import write_whole
 
 SUFFIXES = {".csv": "csv", ".json": "t4"}
 
@@ -141,6 +142,6 @@ def export(ids: tuple[int, ...], output: Path | None, form: str | None) -> None:
         text = FORMATS[form](records, select(records, ids))
         if output:
             records.check_not_overwritten(output)
-            output.write_text(text, "utf-8", newline="")
+            write_whole(output, text.encode())
         else:
             click.echo(text, nl=False)

@@ -4,6 +4,8 @@ import io
 import zipfile
 from pathlib import Path
 
+from remote_tune.protocol.files import write_whole
+
 PACKAGE = Path(__file__).parents[1]
 PATTERNS = ("protocol/*.py", "server/*.py", "boards/*.toml")
 
@@ -20,6 +22,4 @@ def pack_server(path: Path) -> None:
     with zipfile.ZipFile(archive, "w") as packed:
         for name, content in sorted(files.items()):
             packed.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(b"#!/usr/bin/env python3\n" + archive.getvalue())
-    path.chmod(0o755)
+    write_whole(path, b"#!/usr/bin/env python3\n" + archive.getvalue(), 0o777)

@@ -123,9 +123,11 @@ def run_model(
     # Two models may share a file's name, and one file may be given other shapes.
     form = hashlib.sha256(repr([model.tensors, *(r.layer for r in rows)]).encode()).hexdigest()
     with Records() as records:
-        study = records.study(f"model {model.name} {form[:12]}", session.device, session.threads)
-        layers = tuple((row.layer, row.time_ms, row.schedule) for row in rows)
-        records.set_model_run(study, ModelRun(done.latency_ms, layers))
+        if records.writable:
+            name = f"model {model.name} {form[:12]}"
+            study = records.study(name, session.device, session.threads)
+            layers = tuple((row.layer, row.time_ms, row.schedule) for row in rows)
+            records.set_model_run(study, ModelRun(done.latency_ms, layers))
     return ModelResult(model, session.target, done.latency_ms, done.outputs, errors[worst], rows)
 
 
@@ -134,7 +136,7 @@ def tune_model(session: Session, model: Model, **options: Any) -> list[TuneResul
 
     The whole model is compiled first, so that nothing is tuned for one that cannot run.
     """
-    assemble_best(model, session.target)
+    assemble(model, session.target, lambda w: (history.default_of(w, session.target), False))
     return session.tune_all(model.workloads, **options) if model.workloads else []
 
 

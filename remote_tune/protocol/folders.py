@@ -24,3 +24,9 @@ def cache_folder() -> Path:
 
 def tracker_folder() -> Path:
     return data_folder() / "tracker"
+
+
+def is_writable(folder: Path) -> bool:
+    """Whether files can be made in it, once it is made itself."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    return os.access(existing, os.W_OK) and existing.is_dir()

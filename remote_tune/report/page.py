@@ -10,6 +10,7 @@ import jinja2
 from plotly.offline import get_plotlyjs
 
 from remote_tune.protocol.errors import Error, UsageError
+from remote_tune.protocol.files import write_whole
 from remote_tune.protocol.trial import Outcome
 from remote_tune.protocol.version import RELEASE
 from remote_tune.report.charts import Chart, charts_for
@@ -94,8 +95,7 @@ def write_report(path: str | Path = "report.html", ids: Sequence[int] = ()) -> R
     page = templates.get_template("page.html").render(
         sections=sections, plotly=get_plotlyjs(), **facts
     )
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(page, "utf-8")
+    write_whole(path, page.encode())
     return Report(path, len(sections), total)
 
 

@@ -94,7 +94,6 @@ def serve(options: argparse.Namespace, address: Address, key: str) -> None:
     memory, root = cpuinfo.memory_bytes(), options.system_root
     cache_bytes = options.cache_mb << 20 if options.cache_mb else min(memory // 8, 1 << 30)
     max_bytes = options.max_memory_mb << 20 if options.max_memory_mb else memory * 3 // 4
-    simulate = load_profile(options.simulate).name if options.simulate else ""
     settings = Settings(address, given_token(options, Bearer.BOARD), key, name, cache_bytes, root)
     for flag in (*UNNEEDED_FLAGS, "--no-fork"):
         if getattr(options, flag[2:].replace("-", "_")) is not None:
@@ -103,7 +102,8 @@ def serve(options: argparse.Namespace, address: Address, key: str) -> None:
         if options.lock_clocks:
             for note in stack.enter_context(sensors.locked_clocks(root)):
                 log.warning("%s", note)
-        supervisor = stack.enter_context(contextlib.closing(Supervisor(root, simulate, max_bytes)))
+        supervisor = Supervisor(root, options.simulate or "", max_bytes)
+        stack.callback(supervisor.close)
         for device in supervisor.board.devices:
             log.info("serving %s: %s", device.kind, device.label)
         if problem := supervisor.board.opencl_problem:
@@ -121,6 +121,7 @@ def run(options: argparse.Namespace) -> int:
         return doctor.report(findings)
     if options.key is None:
         raise UsageError("--key is needed: the name that jobs ask for, such as --key rk3399")
+    options.simulate = options.simulate and load_profile(options.simulate).location
     (print_unit if options.systemd else serve)(options, address, clean_name(options.key))
     return 0
 

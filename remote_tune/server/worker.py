@@ -52,7 +52,9 @@ def find_devices(root: Path, simulate: str, use_opencl: bool) -> Found:
         assert device.cpu
         backend = CpuBackend(device.cpu)
         if simulate:
-            device = dataclasses.replace(device, simulated=simulate, timed_on=device.name)
+            device = dataclasses.replace(
+                device, simulated=load_profile(simulate).name, timed_on=device.name
+            )
         found.append((device, backend))
     return found, problem
 

@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from remote_tune.protocol.errors import Error, UsageError
+from remote_tune.protocol.files import write_whole
 from remote_tune.protocol.tokens import CERTIFICATE_NAME, Bearer, Token, fingerprint, token_path
 
 PEM = serialization.Encoding.PEM
@@ -65,7 +66,7 @@ class Identity:
         raise Error(f"{path} is damaged: run `remote-tune token {bearer} --rotate`")
 
     def rotate(self, bearer: Bearer) -> None:
-        self._write(token_path(self._folder, bearer), self._new_token(bearer), replace=True)
+        write_whole(token_path(self._folder, bearer), self._new_token(bearer), 0o600)
 
     def bearer_of(self, presented: str) -> Bearer | None:
         for bearer in Bearer:
@@ -79,18 +80,18 @@ class Identity:
     def _read(self, path: Path, create: Callable[[], bytes]) -> bytes:
         try:
             if not path.exists():
-                self._write(path, create(), replace=False)
+                self._create(path, create())
             return path.read_bytes()
         except OSError as error:
             raise Error(f"cannot use {path}: {error.strerror}") from None
 
-    def _write(self, path: Path, content: bytes, replace: bool) -> None:
+    def _create(self, path: Path, content: bytes) -> None:
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
             draft = Path(scratch) / path.name
             draft.touch(0o600)
             draft.write_bytes(content)
             try:
-                (os.replace if replace else os.link)(draft, path)
+                os.link(draft, path)
             except FileExistsError:
                 return  # another process was first, and its file stands

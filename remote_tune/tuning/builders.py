@@ -1,22 +1,27 @@
 """Building candidates away from the job's own process: in local ones, or on a Dask cluster."""
 
+import atexit
 import contextlib
 import logging
 import os
 import signal
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
+from multiprocessing import resource_tracker
 from typing import Any, Protocol, TypeVar
 
 from remote_tune.protocol.errors import Error, UsageError
+from remote_tune.protocol.interrupts import children_shielded
 from remote_tune.protocol.lifeline import follow_parent
 from remote_tune.protocol.program import Program
 from remote_tune.schedules.candidates import Candidate
 
 MAX_DEFAULT_BUILDERS = 4  # each takes about 250 MB
 MAX_BUILDERS = 256
+QUEUE_CLOSING_S = 0.5
 
 T = TypeVar("T")
 
@@ -52,13 +57,14 @@ def _prepare(parent: int) -> None:
     os.nice(19)  # the board may be this very machine, and its timings come first
 
 
-def _shut_down(executor: Any) -> None:
-    # loky leaves its queue's thread running. If Python exits while that thread frees a semaphore,
-    # loky warns of a leak.
-    queue = executor._call_queue
-    executor.shutdown(kill_workers=True)
-    if queue._thread:
-        queue._thread.join(1)
+@atexit.register
+def _let_queues_close() -> None:
+    # loky leaves its queue's thread to end by itself. If Python exits while that thread frees a
+    # semaphore, loky warns of a leak.
+    deadline = time.monotonic() + QUEUE_CLOSING_S
+    for thread in threading.enumerate():
+        if thread.name == "QueueFeederThread":
+            thread.join(deadline - time.monotonic())
 
 
 class Builders:
@@ -115,8 +121,10 @@ class Builders:
             initargs=(os.getpid(),),
             env={"OPENBLAS_NUM_THREADS": "1"},
         )
-        self._stack.callback(_shut_down, executor)
-        executor.submit(int)  # starts them, so that TVM loads while the board is found
+        self._stack.callback(executor.shutdown, kill_workers=True)
+        resource_tracker.ensure_running()  # starting it would lift the shield
+        with children_shielded():
+            executor.submit(int)  # starts them, so that TVM loads while the board is found
         return executor
 
     def _cluster(self, address: str) -> Executor:

@@ -9,10 +9,11 @@ import numpy as np
 from remote_tune.protocol.devices import Device
 from remote_tune.protocol.errors import Error
 from remote_tune.protocol.mali import mali_of
+from remote_tune.protocol.trial import Outcome
 from remote_tune.schedules.candidates import Candidate, Candidates
 from remote_tune.schedules.limits import Target
 from remote_tune.search.strategy import Experience
-from remote_tune.tuning.entries import Study
+from remote_tune.tuning.entries import Record, Study
 from remote_tune.tuning.records import Records
 from remote_tune.workloads.base import Operator, Workload
 from remote_tune.workloads.parsing import parse_operator
@@ -23,17 +24,49 @@ MAX_LESSONS = 96  # from each neighbour
 
 
 def best_candidate(records: Records, candidates: Candidates) -> tuple[Candidate, bool]:
-    """The best on record, else the default; and whether it came from a record."""
+    """The best on record, else the default; and whether it came from a record.
+
+    Raises Error if that leaves only a default that is on record as failing.
+    """
     workload, target = candidates.workload, candidates.target
     templates = {(t.name, t.revision): t for t, _ in candidates.spaces}
-    for study in reversed(records.studies(str(workload))):
-        if study.threads == target.threads and _stands_for(study.device, target):
-            for record in records.ranked(study):
-                template = templates.get((record.template, record.revision))
-                if template and template.admits(workload, record.config):
-                    candidate = Candidate(workload, target, template, record.config)
-                    return candidate.held_to(record.group_limit), True
-    return candidates[candidates.default], False
+    studies = [s for s in reversed(records.studies(str(workload))) if _stands_for(s.device, target)]
+    failures = [(study, record) for study in studies for record in records.failures(study)]
+    # What was right under one driver or thread count may have been wrong under another.
+    wrong = {r.key for _, r in failures if r.measurement.outcome is Outcome.WRONG_RESULT}
+    for study in (study for study in studies if study.threads == target.threads):
+        for record in records.ranked(study):
+            template = templates.get((record.template, record.revision))
+            if template and template.admits(workload, record.config) and record.key not in wrong:
+                candidate = Candidate(workload, target, template, record.config)
+                return candidate.held_to(record.group_limit), True
+    default = candidates[candidates.default]
+    for study, record in failures:
+        if _condemns(record, default):
+            raise Error(
+                f"`{workload}` has no right result on record, and its default is on record as "
+                f"{record.measurement.outcome}: tune it with more trials, or see "
+                f"`remote-tune records show {study.id}` and remove that study"
+            )
+    return default, False
+
+
+def default_of(workload: Workload, target: Target) -> Candidate:
+    """Whatever is on record about it."""
+    candidates = Candidates(workload, target)
+    return candidates[candidates.default]
+
+
+def _condemns(failure: Record, candidate: Candidate) -> bool:
+    template, measurement = candidate.template, failure.measurement
+    if (failure.template, failure.revision) != (template.name, template.revision):
+        return False
+    if measurement.outcome is Outcome.TIMEOUT and not measurement.not_launched:
+        return False  # it may only have been slower than that job's --timeout
+    if measurement.outcome in (Outcome.OUT_OF_RESOURCES, Outcome.TIMEOUT):
+        return failure.config == candidate.config
+    # Another work-group is the same code, and a profile's default differs from a board's in that.
+    return failure.config | candidate.group == candidate.config
 
 
 def _stands_for(recorded: Device, target: Target) -> bool:

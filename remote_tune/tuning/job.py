@@ -114,12 +114,16 @@ class Job:
         return max(1, share) + max(self._builders.count, share // 4)
 
     def _next_task(self) -> Task | None:
-        if sum(task.count for task in self._tasks) >= self._budget.trials:
+        spent = sum(task.count for task in self._tasks)
+        if spent >= self._budget.trials:
             return None
         # Even with no time left, each workload's default is measured.
         late = self._clock() > self._deadline
         open_ = [task for task in self._tasks if not task.exhausted and not (late and task.count)]
-        return max(open_, key=lambda task: (task.promise, -task.count), default=None)
+        # With no right result there is no gain to expect, yet nothing needs trials more. An equal
+        # share keeps one that can never work from taking them all.
+        owed = [t for t in open_ if t.only_failed and t.count * len(self._tasks) <= spent]
+        return max(owed or open_, key=lambda task: (task.promise, -task.count), default=None)
 
     def _built(self, attempt: Attempt, future: Future[Built]) -> None:
         task, row = attempt.task, attempt.row

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from remote_tune.protocol.errors import Error, UsageError
-from remote_tune.tuning.records import Records
+from remote_tune.tuning.records import Records, copy_database
 
 # Each of their studies with ours, and the last of their trials that their winner had beaten.
 PAIRS = """
@@ -68,15 +68,10 @@ def merge(records: Records, path: Path) -> int:
 def _checked_copy(path: Path, copy: Path) -> None:
     """In today's format, and read through once, so that nothing damaged gets in."""
     try:
-        with (
-            contextlib.closing(
-                sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)
-            ) as db,
-            contextlib.closing(sqlite3.connect(copy)) as target,
-        ):
-            if not db.execute("SELECT 1 FROM sqlite_master").fetchone():
+        with contextlib.closing(sqlite3.connect(copy)) as target:
+            copy_database(path, target)
+            if not target.execute("SELECT 1 FROM sqlite_master").fetchone():
                 raise Error(f"{path} is empty: name a records.sqlite file")
-            db.backup(target)
         with Records(copy) as theirs:
             for study in theirs.studies():
                 for _ in theirs.trials(study):

@@ -7,9 +7,12 @@ import tempfile
 import time
 from collections.abc import Mapping
 
+import platformdirs
+
 from remote_tune.protocol.address import Address
 from remote_tune.protocol.channel import Channel
 from remote_tune.protocol.errors import Error
+from remote_tune.protocol.folders import is_writable
 from remote_tune.protocol.lifeline import python_command
 from remote_tune.protocol.profiles import load_profile
 from remote_tune.protocol.tokens import TOKEN_VARIABLE, Token
@@ -25,12 +28,13 @@ class LocalPair:
     """
 
     def __init__(self, simulate: str | None = None) -> None:
-        profile = load_profile(simulate).name if simulate is not None else None
-        self.key = profile or "local"
+        profile = load_profile(simulate) if simulate is not None else None
+        self.key = profile.name if profile else "local"
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115 (closed by close)
+        self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self._processes: list[subprocess.Popen[bytes]] = []
         try:
-            self._start(["--simulate", profile] if profile else [])
+            self._start(["--simulate", profile.location] if profile else [])
         except BaseException:
             self.close()
             raise
@@ -58,6 +62,7 @@ class LocalPair:
                 except subprocess.TimeoutExpired:
                     process.kill()
         self._log.close()
+        self._scratch.cleanup()
 
     def _start(self, options: list[str]) -> None:
         parent = str(os.getpid())
@@ -71,7 +76,10 @@ class LocalPair:
         self.tracker: str = str(address)
         self.token: str = announced["user"]
         options += ["--tracker", self.tracker, "--key", self.key, "--parent", parent, "--silent"]
-        self._spawn(python_command(SERVER, *options), {TOKEN_VARIABLE: announced["board"]})
+        variables = {TOKEN_VARIABLE: announced["board"]}
+        if not is_writable(platformdirs.user_cache_path("pocl")):  # PoCL would offer no device
+            variables["POCL_CACHE_DIR"] = os.environ.get("POCL_CACHE_DIR", self._scratch.name)
+        self._spawn(python_command(SERVER, *options), variables)
         with Channel(address, Token.parse(self.token)) as channel:
             while not channel.farm().boards:
                 self.check()

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import sqlite3
 import time
 from collections.abc import Iterator, Sequence
@@ -10,7 +11,7 @@ from pathlib import Path
 from remote_tune.protocol import wire
 from remote_tune.protocol.devices import Device
 from remote_tune.protocol.errors import Error, UsageError
-from remote_tune.protocol.folders import data_folder
+from remote_tune.protocol.folders import data_folder, is_writable
 from remote_tune.protocol.trial import NOT_LAUNCHED, Measurement, Outcome, Sensors
 from remote_tune.tuning.entries import ModelRun, Record, Study, Winner
 
@@ -20,16 +21,38 @@ BUSY_LIMIT_S = 60.0
 _SAME_TRIAL = "study = ? AND template = ? AND revision = ? AND config = ?"
 
 
+def copy_database(path: Path, target: sqlite3.Connection) -> None:
+    """Only reads it."""
+    path = path.resolve()
+    # To read a database with no write-ahead log, SQLite would first create one beside it.
+    settled = not (os.path.lexists(f"{path}-wal") or _is_writable(path))
+    address = f"{path.as_uri()}?mode=ro&immutable={settled:d}"
+    with contextlib.closing(sqlite3.connect(address, timeout=BUSY_LIMIT_S, uri=True)) as source:
+        source.backup(target)
+
+
+def _is_writable(path: Path) -> bool:
+    return is_writable(path.resolve().parent) and (not path.exists() or os.access(path, os.W_OK))
+
+
 class Records:
-    """Methods raise Error, and leave the file as it was, if it cannot be read or written."""
+    """Methods raise Error, and leave the file as it was, if it cannot be read or written.
+
+    In a read-only place they are as they stood when opened, or empty, and not `writable`.
+    """
 
     def __init__(self, path: Path | None = None) -> None:
         self.path = path or data_folder() / "records.sqlite"
         with self._explained():
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            self._db = sqlite3.connect(self.path, timeout=BUSY_LIMIT_S, isolation_level=None)
+            self.writable = _is_writable(self.path)
+            if self.writable:
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+            place = self.path if self.writable else ":memory:"
+            self._db = sqlite3.connect(place, timeout=BUSY_LIMIT_S, isolation_level=None)
             self._db.row_factory = sqlite3.Row
             try:
+                if not self.writable and self.path.exists():
+                    copy_database(self.path, self._db)
                 self._open()
             except BaseException:
                 self._db.close()
@@ -120,6 +143,10 @@ class Records:
     def trials(self, study: Study) -> Iterator[Record]:
         return self._records("SELECT * FROM trials WHERE study = ? ORDER BY id", study.id)
 
+    def failures(self, study: Study) -> Iterator[Record]:
+        query = "SELECT * FROM trials WHERE study = ? AND latency_ms IS NULL ORDER BY id"
+        return self._records(query, study.id)
+
     def outcomes(self, study: Study) -> dict[str, int]:
         query = "SELECT outcome, count(*) FROM trials WHERE study = ? GROUP BY 1 ORDER BY 2 DESC"
         with self._explained():
@@ -206,6 +233,7 @@ class Records:
                 time.sleep(0.01)
         self._db.execute("PRAGMA synchronous = NORMAL")
         self._db.execute("PRAGMA foreign_keys = ON")
+        self._db.execute(f"PRAGMA query_only = {not self.writable}")
 
     def _version(self) -> int:
         version, owner, tables = self._db.execute(

@@ -20,7 +20,7 @@ from remote_tune.protocol.tokens import Bearer, find_token
 from remote_tune.protocol.trial import Outcome, Result, Timing, Trial
 from remote_tune.schedules.candidates import Candidates
 from remote_tune.schedules.limits import Target
-from remote_tune.tuning import history, selection
+from remote_tune.tuning import history, selection, watchdog
 from remote_tune.tuning.builders import Builders
 from remote_tune.tuning.case import ONCE, Case, run_limit_s
 from remote_tune.tuning.farm import list_boards
@@ -189,10 +189,11 @@ class Session:
         case = Case(self._link, self.target, arrays, expected)
         growth = candidate.template.error_growth(candidate.config)
         timing = dataclasses.replace(ONCE, run_limit_s=run_limit_s(workload.flops))
-        done = self._execute(candidate.build(), case, timing, growth)
+        done = self._execute(program := candidate.build(), case, timing, growth)
         if done.latency_ms is None:
             raise Error(f"`{workload}` ended with {done.outcome}: {done.message}")
-        facts = tuned, candidate.describe(), not unchecked, (*stand_in.notes, *unchecked)
+        notes = (*stand_in.notes, *unchecked, *self._watchdog_warnings(program, done))
+        facts = tuned, candidate.describe(), not unchecked, notes
         return RunResult(workload, self.target, done.latency_ms, done.outputs, *facts)
 
     def compile(self, function: Any, outputs: int = 1) -> Program:
@@ -233,7 +234,10 @@ class Session:
             raise UsageError(f"samples must be 1 to {MAX_SAMPLES}")
         timing = Timing(samples, samples) if samples else ONCE
         timing = dataclasses.replace(timing, run_limit_s=timeout_s)
-        return self._execute(program, case, timing, unguarded=not guard, by_launch=by_launch)
+        done = self._execute(program, case, timing, unguarded=not guard, by_launch=by_launch)
+        for warning in self._watchdog_warnings(program, done):
+            self._notify(warning)
+        return done
 
     def metaschedule(
         self, function: Any, outputs: int = 1, reference: Reference | None = None, **terms: float
@@ -251,6 +255,10 @@ class Session:
         return MetaSchedule(
             workload, self.target, self._link, self._builders, self._wait, timeout_s
         )
+
+    def _watchdog_warnings(self, program: Program, done: Execution) -> list[str]:
+        whole = watchdog.runs_whole(program)
+        return watchdog.warnings(self.device, done.latency_ms) if whole else []
 
     def _stand_in(
         self, candidates: Candidates, inputs: Mapping[str, Array] | None, timeout_s: float | None

@@ -12,7 +12,7 @@ from remote_tune.protocol.program import Program
 from remote_tune.protocol.trial import Measurement, Outcome, Result, Timing, Trial
 from remote_tune.schedules.candidates import Candidate, Candidates
 from remote_tune.search.strategy import Search
-from remote_tune.tuning import history
+from remote_tune.tuning import history, watchdog
 from remote_tune.tuning.case import CAREFUL, Case, run_limit_s
 from remote_tune.tuning.entries import Record
 from remote_tune.tuning.link import Link
@@ -61,6 +61,7 @@ class Task:
         self.curve: list[tuple[float, float]] = []
         self._by_program: dict[str, Record | None] = {}
         self._asked = 0
+        self._runs_whole = False
         self._final: dict[int, Measurement] = {}
         for record in records.trials(self._study):
             row = candidates.find(record.template, record.revision, record.config)
@@ -79,6 +80,10 @@ class Task:
     @property
     def best_ms(self) -> float | None:
         return self.curve[-1][1] if self.curve else None
+
+    @property
+    def only_failed(self) -> bool:
+        return bool(self.done) and self.best_ms is None
 
     @property
     def winner(self) -> int | None:
@@ -113,6 +118,7 @@ class Task:
                 self._search.tell(row, twin.measurement.latency_ms)
             return None
         self._by_program[digest] = None
+        self._runs_whole |= watchdog.runs_whole(program)
         timing = Timing(cutoff_ms=LOSER_FACTOR * (self.best_ms or 0.0), run_limit_s=self._timeout_s)
         return self._case.trial([program], timing, self._error_growth([row]))
 
@@ -151,6 +157,7 @@ class Task:
         return list(dict.fromkeys([*best[:FINALISTS], *[default] * (default in best)]))
 
     def final_trial(self, rows: Sequence[int], programs: Sequence[Program]) -> Trial:
+        self._runs_whole |= any(map(watchdog.runs_whole, programs))
         slow = (self.best_ms or 0.0) > 100
         timing = dataclasses.replace(
             CAREFUL, min_samples=3 if slow else CAREFUL.min_samples, run_limit_s=self._timeout_s
@@ -185,6 +192,11 @@ class Task:
         notes = list(self._stand_in.notes)
         if best is not None and (limit := self.done[best].group_limit):
             notes.append(f"the driver allows this kernel work-groups of at most {limit}")
+        if best is not None and self._runs_whole:
+            device = self.candidates.target.device
+            slowest_ms = max(r.measurement.latency_ms or 0.0 for r in self.done.values())
+            of_best = watchdog.warnings(device, measured[best].latency_ms, "the best")
+            notes += of_best or watchdog.warnings(device, slowest_ms, "the slowest trial")
         return TuneResult(
             workload=self.candidates.workload,
             target=self.candidates.target,

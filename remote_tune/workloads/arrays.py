@@ -1,5 +1,6 @@
 """Tensors that users give us, and .npy files."""
 
+import io
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from remote_tune.protocol.errors import UsageError
+from remote_tune.protocol.files import write_whole
 from remote_tune.protocol.program import Buffer
 from remote_tune.workloads.base import Array, shape_text
 
@@ -63,5 +65,5 @@ def named_paths(flag: str, pairs: Iterable[str], names: Sequence[str]) -> dict[s
 
 
 def write_array(path: Path, values: Array) -> None:
-    with path.open("wb") as file:  # given a name, NumPy would add .npy to it
-        np.save(file, values)
+    np.save(content := io.BytesIO(), values)
+    write_whole(path, content.getbuffer())

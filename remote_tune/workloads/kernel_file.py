@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from remote_tune.protocol.errors import UsageError
+from remote_tune.protocol.files import MAX_FILE_BYTES, read_text
 from remote_tune.workloads.arguments import Argument
 from remote_tune.workloads.arrays import read_array
 from remote_tune.workloads.kernel import OpenCLKernel, line_marker
-from remote_tune.workloads.parsing import MAX_FILE_BYTES, read_text, suggest
+from remote_tune.workloads.parsing import suggest
 
 KEYS = ("source", "kernel", "global", "local", "restrictions", "atol", "rtol")
 TABLES = ("parameters", "arguments")

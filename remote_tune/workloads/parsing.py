@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from remote_tune.protocol.errors import UsageError
+from remote_tune.protocol.files import read_text
 from remote_tune.workloads.base import ACTIVATIONS, DTYPES, Shape, Workload
 from remote_tune.workloads.conv2d import WEIGHT_LAYOUTS, Conv2d
 from remote_tune.workloads.matmul import Matmul
 
-MAX_FILE_BYTES = 1 << 20
 MAX_LINE_LENGTH = 2000
 MAX_WORKLOADS = 200
 
@@ -127,20 +127,6 @@ def parse_operator(text: str) -> Workload:
     if missing := [key for key in list(readers)[:2] if key not in options]:
         raise UsageError(f"{name} needs {missing[0]}=, as in `{example}`")
     return create(**options)
-
-
-def read_text(path: Path) -> str:
-    """A small text file that a user wrote."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-        if len(data) > MAX_FILE_BYTES:
-            raise UsageError(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
-        return data.decode("utf-8-sig")
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8 text: save it as UTF-8") from None
 
 
 def read_list(path: Path) -> list[Workload]:

@@ -8,7 +8,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from remote_tune.cli import cli
+from remote_tune.cli.group import cli
 from remote_tune.cli.options import duration
 from tests.support.farm import BIN, command
 

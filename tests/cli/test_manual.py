@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from remote_tune.cli import cli
+from remote_tune.cli.group import cli
 from tests.support.farm import BIN, ROOT, command, stored
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]

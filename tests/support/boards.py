@@ -4,8 +4,11 @@ import contextlib
 import threading
 
 from remote_tune.protocol.address import Address
+from remote_tune.protocol.profiles import load_profile
 from remote_tune.protocol.tokens import Token
-from remote_tune.server.agent import Agent, Settings
+from remote_tune.protocol.trial import Result
+from remote_tune.server.agent import Agent, Runner, Settings
+from tests.support.farm import wait_for
 
 
 def lay_out(root, files):
@@ -56,3 +59,23 @@ def stand_in(address, token, runner, key="lab", name="stand-in", **settings):
     finally:
         agent.stop()
         thread.join(10)
+
+
+class Scripted(Runner):
+    """An RK3399 that runs nothing: `measure` says what became of each Program."""
+
+    board = load_profile("rk3399").board
+
+    def __init__(self, measure):
+        self.measure = measure
+
+    def run(self, trial, blobs):
+        return Result(trial.id, tuple(map(self.measure, trial.programs))), {}
+
+
+@contextlib.contextmanager
+def scripted_session(farm, measure, **options):
+    with stand_in(farm.address, farm.token("board"), Scripted(measure)):
+        wait_for(farm.boards)
+        with farm.session(**options) as session:
+            yield session

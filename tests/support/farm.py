@@ -1,6 +1,7 @@
 """The real programs as processes, on loopback."""
 
 import contextlib
+import io
 import os
 import re
 import signal
@@ -10,8 +11,10 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 import remote_tune
+from remote_tune.cli.group import run_command
 from remote_tune.protocol.folders import tracker_folder
 from remote_tune.protocol.tokens import Bearer
 from remote_tune.tracker.identity import Identity
@@ -38,6 +41,20 @@ def command(*words, program="remote-tune", env=None, timeout=300, cwd=None):
         timeout=timeout,
         cwd=cwd,
     )
+
+
+def called(*words, cwd="."):
+    """As `command`, but in this process, for tests whose subject is not the process."""
+    out, errors = io.StringIO(), io.StringIO()
+    with (
+        contextlib.chdir(cwd),
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(errors),
+        pytest.raises(SystemExit) as ended,
+    ):
+        run_command([*map(str, words)])
+    status = ended.value.code or 0
+    return subprocess.CompletedProcess(words, status, out.getvalue(), errors.getvalue())
 
 
 def stored():
