@@ -14,8 +14,8 @@ from remote_tune.protocol.version import RELEASE as __version__
 
 if TYPE_CHECKING:
     from remote_tune.export.library import Exported, export_library
-    from remote_tune.models.graph import Model
     from remote_tune.models.loading import load_model
+    from remote_tune.models.model import Model
     from remote_tune.models.running import ModelResult, run_model, tune_model
     from remote_tune.protocol.devices import Board, Device
     from remote_tune.protocol.errors import Error, UsageError
@@ -76,7 +76,7 @@ __all__ = [
 
 _MODULES = {
     "export.library": "Exported export_library",
-    "models.graph": "Model",
+    "models.model": "Model",
     "models.loading": "load_model",
     "models.running": "ModelResult run_model tune_model",
     "protocol.devices": "Board Device",

@@ -15,7 +15,7 @@ from click.shell_completion import CompletionItem
 from remote_tune.protocol.errors import Error, UsageError
 
 if TYPE_CHECKING:
-    from remote_tune.models.graph import Model
+    from remote_tune.models.model import Model
     from remote_tune.workloads.base import Workload
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]

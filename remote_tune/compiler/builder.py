@@ -47,7 +47,7 @@ class ProgramBuilder:
     def __init__(self, device: Device, threads: int) -> None:
         self.device, self.threads = device, threads
         self.label = ""  # given to the launches that follow
-        self.constants: dict[str, Array] = {}  # the contents that are known now, by buffer
+        self._known: dict[str, Array] = {}
         self._makers: dict[str, Callable[[], bytes]] = {}  # of a CPU's object files
         self._listings: dict[str, Callable[[], str]] = {}
         self._buffers: dict[str, Buffer] = {}
@@ -65,12 +65,19 @@ class ProgramBuilder:
         return self.declare(Buffer(name, dtype, sizes, Role.SCRATCH), hint)
 
     def constant(self, hint: str, values: Array) -> Tensor:
-        """Equal contents are stored once."""
-        flat = np.ascontiguousarray(values).reshape(-1)
-        name = f"%{flat.dtype.name}.{hashlib.sha256(flat.view(np.uint8).data).hexdigest()[:20]}"
-        self.constants[name] = flat
-        tensor = self.declare(Buffer(name, flat.dtype.name, flat.shape, Role.CONSTANT), hint)
-        return tensor.viewed(values.shape)
+        """It goes into the Program only if a launch reads it."""
+        name = f"%{hint}.{len(self._buffers)}"
+        self._known[name] = values
+        return self.declare(Buffer(name, values.dtype.name, values.shape, Role.CONSTANT), hint)
+
+    def known(self, tensor: Tensor) -> Array | None:
+        """A constant's whole buffer, which can then be packed here on the host."""
+        return self._known.get(tensor.name)
+
+    def contents(self) -> dict[str, Array]:
+        """Of the constants that the launches read."""
+        names = dict.fromkeys(name for launch in self._launches for name in launch.args)
+        return {n: np.asarray(self._known[n], order="C") for n in names if n in self._known}
 
     @contextlib.contextmanager
     def kernel(
@@ -130,9 +137,7 @@ class ProgramBuilder:
         library = toolchain.link(self.device.cpu.arch, self.objects) if self.device.cpu else b""
         launches = sorted(self._launches, key=lambda launch: not launch.setup)
         used = {name for launch in launches for name in launch.args}
-        buffers = (
-            b for b in self._buffers.values() if b.name in used or b.name not in self.constants
-        )
+        buffers = (b for b in self._buffers.values() if b.name in used or b.name not in self._known)
         return Program(tuple(buffers), tuple(self._kernels.values()), tuple(launches), library)
 
     def listing(self) -> str:

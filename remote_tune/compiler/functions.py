@@ -1,20 +1,15 @@
 """A user's own scheduled TVM function as a Program."""
 
 import re
-from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import tvm
-import tvm_ffi
 from tvm import s_tir, tirx
 
 from remote_tune.compiler.builder import ProgramBuilder
 from remote_tune.protocol.devices import Device
 from remote_tune.protocol.errors import UsageError
 from remote_tune.protocol.program import Buffer, Program, Role
-
-_built: dict[int, Any] = {}
 
 
 def prim_func(source: Any) -> Any:
@@ -47,22 +42,6 @@ def buffers_of(function: Any, outputs: int) -> list[Buffer]:
         role = Role.OUTPUT if position >= count - outputs else Role.INPUT
         buffers.append(Buffer(name, str(parameter.dtype), shape, role))
     return buffers
-
-
-def evaluate(function: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
-    """Run an unscheduled function on this machine. Each output has a shape and a dtype."""
-    function = function.with_attr("global_symbol", "main").without_attr("tirx.is_scheduled")
-    key = tvm_ffi.structural_hash(function)
-    if key not in _built:
-        _built[key] = tvm.tirx.build(function, "llvm")
-    blanks = [np.zeros(output.shape, output.dtype) for output in outputs]
-    tensors = [
-        tvm.runtime.tensor(np.reshape(array, [int(size) for size in parameter.shape]))
-        for array, parameter in zip([*inputs, *blanks], function.params, strict=True)
-    ]
-    _built[key](*tensors)
-    results = zip(tensors[len(inputs) :], outputs, strict=True)
-    return [tensor.numpy().reshape(output.shape) for tensor, output in results]
 
 
 def compile_function(source: Any, device: Device, threads: int, outputs: int) -> Program:

@@ -10,7 +10,7 @@ from remote_tune.compiler import toolchain
 from remote_tune.export import tables
 from remote_tune.export.folder import prefix_for, write_export
 from remote_tune.export.manifest import manifest, program_files
-from remote_tune.models.graph import Model
+from remote_tune.models.model import Model
 from remote_tune.models.running import assemble_best
 from remote_tune.protocol.devices import Kind
 from remote_tune.protocol.errors import Error, UsageError
@@ -84,7 +84,7 @@ def export_library(
     if isinstance(workload, Model):
         assembly = assemble_best(workload, target)
         program, objects, tensors = assembly.program, assembly.objects, workload.tensors
-        constants = {key: values.tobytes() for key, values in workload.constants.items()}
+        constants = {key: values.tobytes() for key, values in assembly.constants.items()}
         tuned, tunable = assembly.schedules.count("tuned"), len(workload.workloads)
     else:
         workload = as_workload(workload)

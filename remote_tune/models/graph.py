@@ -1,106 +1,50 @@
-"""A model, as the layers that compute it in order."""
+"""Operations in an order in which they can run, with the tensors that are wanted of them."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
 
-import numpy as np
+from remote_tune.models.layers import TunedLayer
+from remote_tune.models.operations import Operation, Value
 
-from remote_tune.protocol.program import Buffer, Role
-from remote_tune.workloads.base import Array, Operator, Shape, random_values
-
-
-@dataclass(frozen=True, eq=False)
-class Value:
-    """A tensor of the graph. Values with one name share memory, whatever their shapes."""
-
-    name: str
-    shape: Shape
-    dtype: str
-    data: Array | None = field(default=None, repr=False)  # for a constant
-
-    def buffer(self, role: Role, name: str | None = None) -> Buffer:
-        return Buffer(self.name if name is None else name, self.dtype, self.shape, role)
+Step = Operation | TunedLayer
 
 
 @dataclass(frozen=True)
-class TunedLayer:
-    workload: Operator
-    tensors: dict[str, Value]  # by the workload's names for them
-
-    @property
-    def values(self) -> list[Value]:
-        return list(self.tensors.values())
-
-    def __str__(self) -> str:
-        return str(self.workload)
-
-
-@dataclass(frozen=True)
-class GenericLayer:
-    """Any other operator, as an unscheduled PrimFunc."""
-
-    operator: str  # one of TVM's names, and never one from the model
-    function: Any
-    inputs: tuple[Value, ...]
+class Graph:
+    steps: tuple[Step, ...]
     outputs: tuple[Value, ...]
 
-    @property
-    def values(self) -> list[Value]:
-        return [*self.inputs, *self.outputs]
+    @classmethod
+    def of(cls, steps: Iterable[Step], outputs: Iterable[Value]) -> "Graph":
+        """Leaves out the steps that the outputs do not need."""
+        wanted, kept = set(outputs := tuple(outputs)), []
+        for step in reversed(list(steps)):
+            if not wanted.isdisjoint(step.outputs):
+                wanted.update(step.inputs)
+                kept.append(step)
+        return cls(tuple(kept[::-1]), outputs)
 
-    def __str__(self) -> str:
-        return f"{self.operator} {'x'.join(map(str, self.outputs[0].shape))}"
+    def with_steps(self, steps: Iterable[Step]) -> "Graph":
+        return Graph.of(steps, self.outputs)
+
+    @cached_property
+    def writers(self) -> dict[Value, Step]:
+        return {value: step for step in self.steps for value in step.outputs}
+
+    @cached_property
+    def readers(self) -> dict[Value, list[Step]]:
+        readers = defaultdict(list)
+        for step in self.steps:
+            for value in dict.fromkeys(step.inputs):
+                readers[value].append(step)
+        return readers
+
+    def only_reader(self, value: Value) -> Step | None:
+        """The one step that needs a tensor, if the model's user does not need it too."""
+        is_private = len(self.readers[value]) == 1 and value not in self.outputs
+        return self.readers[value][0] if is_private else None
 
 
-Layer = TunedLayer | GenericLayer
-
-
-@dataclass(frozen=True)
-class Model:
-    """From `load_model`. Inputs and outputs keep the file's names, shapes and types."""
-
-    name: str
-    inputs: dict[str, Value]
-    outputs: dict[str, Value]
-    layers: tuple[Layer, ...]
-    quantized: bool = False
-    original: "Model | None" = None  # before a conversion to float16
-
-    def __str__(self) -> str:
-        return self.name
-
-    @property
-    def tensors(self) -> tuple[Buffer, ...]:
-        return (
-            *(value.buffer(Role.INPUT, name) for name, value in self.inputs.items()),
-            *(value.buffer(Role.OUTPUT, name) for name, value in self.outputs.items()),
-        )
-
-    @property
-    def workloads(self) -> list[Operator]:
-        """One for each tuned layer, repeats included."""
-        return [layer.workload for layer in self.layers if isinstance(layer, TunedLayer)]
-
-    @property
-    def constants(self) -> dict[str, Array]:
-        return {value.name: value.data for value in self.values() if value.data is not None}
-
-    @property
-    def notes(self) -> list[str]:
-        quantized = "the model is quantised, but its layers compute in float: no int8 kernels"
-        half = "convolutions and matrix products were converted to float16"
-        return [*[quantized] * self.quantized, *[half] * bool(self.original)]
-
-    def values(self) -> Iterator[Value]:
-        return (value for layer in self.layers for value in layer.values)
-
-    def sample_inputs(self) -> dict[str, Array]:
-        rng, inputs = np.random.default_rng(0), {}
-        for tensor in (tensor for tensor in self.tensors if tensor.is_given):
-            if np.dtype(tensor.dtype).kind == "f":
-                inputs[tensor.name] = random_values(rng, tensor)
-            else:  # bytes are pixels; wider integers may be indices, and must stay in range
-                top = 256 if tensor.dtype in ("int8", "uint8") else 2
-                inputs[tensor.name] = rng.integers(0, top, tensor.shape).astype(tensor.dtype)
-        return inputs
+Pass = Callable[[Graph], Graph]

@@ -1,81 +1,60 @@
-"""From a model file to its layers."""
+"""From a model file to a Model."""
 
-import contextlib
-import dataclasses
+import importlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from tvm import relax
+import numpy as np
 
-from remote_tune.models import files, fusion
-from remote_tune.models.graph import Layer, Model, TunedLayer, Value
-from remote_tune.models.tracing import Tracer, copy
+from remote_tune.models.frontends.imported import Request
+from remote_tune.models.model import Model
 from remote_tune.protocol.errors import UsageError
-from remote_tune.protocol.messages import MAX_BLOB_BYTES
-from remote_tune.protocol.program import Role
 
-# Channels are innermost between layers, so that no layer transposes or repacks its input.
-# TVM has a transposed convolution for channels-first only.
-LAYOUTS = {"relax.nn.conv2d": ["NHWC", "HWIO"], "relax.nn.conv2d_transpose": ["NCHW", "IOHW"]}
+MAX_FILE_BYTES = 2 << 30
+FORMATS = (".onnx", ".tflite")
+LFS_POINTER = b"version https://git-lfs"
 
 
 def load_model(
-    path: str | Path, shapes: Mapping[str, Sequence[int]] | None = None, dtype: str | None = None
+    path: str | Path,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    dtype: str | None = None,
+    *,
+    fix: Mapping[str, Any] | None = None,
+    cut_at: Sequence[str] = (),
 ) -> Model:
     """Read an .onnx or .tflite file. Raises UsageError, naming all that is not supported.
 
-    `shapes` fixes inputs that have open dimensions. `dtype="float16"` converts the
-    convolutions and matrix products; inputs and outputs keep their types.
+    `shapes` gives the sizes of inputs, and `fix` makes inputs constants. `cut_at` names the
+    tensors at which the model ends. `dtype="float16"` converts the convolutions and matrix
+    products; inputs and outputs keep their types.
     """
     if dtype not in (None, "float32", "float16"):
         raise UsageError(f"a model can be converted to float16, and not to {dtype}")
-    path = Path(path)
-    imported = files.read_model(path, {name: (*x,) for name, x in (shapes or {}).items()})
-    with files.blaming(f"TVM cannot prepare {path}"):
-        module = relax.transform.DecomposeOpsForInference()(imported.module)
-        with contextlib.suppress(RuntimeError):  # the file's own layout is slower, but as right
-            module = relax.transform.ConvertLayout(LAYOUTS)(module)
-        tracer = Tracer()
-        inputs = [tracer.values_for(parameter.ty) for parameter in module["main"].params]
-        results = tracer.trace(module, inputs)
-        if tracer.problems:
-            listed = "; ".join(f"{name} ({why})" for name, why in tracer.problems.items())
-            raise UsageError(f"{path} has operators that are not supported: {listed}")
-        results = list(results) if isinstance(results, tuple) else [results]
-        layers = fusion.fuse(tracer, results)
-
-    # Each output needs memory of its own, which an input or another output is not.
-    outputs, taken = {}, {value.name for value in inputs}
-    for name, value in zip(imported.outputs, results, strict=True):
-        if value.name in taken or value.data is not None:
-            layers.append(copy(value, value := tracer.new(value.shape, value.dtype)))
-        taken.add(value.name)
-        outputs[f"{name}:output" if name in imported.inputs else name] = value
-    named = dict(zip(imported.inputs, inputs, strict=True))
-    model = Model(path.name, named, outputs, tuple(layers), tracer.quantized)
-    if not all(0 < value.buffer(Role.SCRATCH).nbytes < MAX_BLOB_BYTES for value in model.values()):
-        raise UsageError(f"{path} has a tensor that is empty, or over {MAX_BLOB_BYTES >> 30} GiB")
-    return _in_half_precision(model, tracer) if dtype == "float16" else model
+    data = _contents(path := Path(path))
+    request = Request(
+        path,
+        {name: tuple(map(int, shape)) for name, shape in (shapes or {}).items()},
+        {name: np.asarray(value) for name, value in (fix or {}).items()},
+        (cut_at,) if isinstance(cut_at, str) else tuple(cut_at),
+    )
+    frontend = importlib.import_module(f"{__package__}.frontends{path.suffix.lower()}")
+    model = Model(path, frontend.read(request, data), dtype == "float16")
+    if empty := [tensor.name for tensor in model.tensors if not tensor.size]:
+        raise UsageError(f"{path} has an input or output that is empty: {empty[0]!r}")
+    return model
 
 
-def _in_half_precision(model: Model, tracer: Tracer) -> Model:
-    """Other layers stay in float32: they cost little, and a softmax needs the range."""
-    halves: dict[str, Value] = {}
-    layers: list[Layer] = []
-
-    def half(value: Value, is_input: bool) -> Value:
-        if value.name not in halves:
-            halves[value.name] = tracer.new(value.shape, "float16", value.data)
-            if is_input and value.data is None:
-                layers.append(copy(value, halves[value.name]))
-        return dataclasses.replace(halves[value.name], shape=value.shape)
-
-    for layer in model.layers:
-        if not isinstance(layer, TunedLayer) or layer.workload.dtype != "float32":
-            layers.append(layer)
-            continue
-        tensors = {name: half(value, name != "output") for name, value in layer.tensors.items()}
-        layers.append(TunedLayer(dataclasses.replace(layer.workload, dtype="float16"), tensors))
-        layers.append(copy(tensors["output"], layer.tensors["output"]))
-    needed = fusion.needed(layers, model.outputs.values())
-    return dataclasses.replace(model, layers=tuple(needed), original=model)
+def _contents(path: Path) -> bytes:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise UsageError(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 30} GiB")
+        data = path.read_bytes()
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    if path.suffix.lower() not in FORMATS:
+        raise UsageError(f"{path} is not named like a model: give an .onnx or .tflite file")
+    if data.startswith(LFS_POINTER):
+        raise UsageError(f"{path} is a git-lfs pointer, and not the model: run `git lfs pull`")
+    return data

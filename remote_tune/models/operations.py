@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from remote_tune.compiler.builder import ProgramBuilder
 from remote_tune.compiler.tensor import Tensor
@@ -53,7 +54,7 @@ class Compute:
     output: Value
     formula: Formula
 
-    @property
+    @cached_property
     def inputs(self) -> list[Value]:
         return self.formula.sources
 

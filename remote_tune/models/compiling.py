@@ -1,0 +1,56 @@
+"""A whole model as one Program, for a known device."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from remote_tune.compiler.builder import ProgramBuilder
+from remote_tune.expressions.arrays import Array
+from remote_tune.models.layers import Layer, TunedLayer
+from remote_tune.models.model import Model
+from remote_tune.models.operations import Compute
+from remote_tune.models.placement import Placement
+from remote_tune.protocol.memory import share_buffers
+from remote_tune.protocol.program import Program
+from remote_tune.schedules import loops
+from remote_tune.schedules.candidates import Candidate, limits_for
+from remote_tune.schedules.limits import Limits, Target
+from remote_tune.tuning.selection import check_fit
+from remote_tune.workloads.base import Workload
+
+Choose = Callable[[Workload], tuple[Candidate, bool]]  # and whether it came from a record
+
+
+@dataclass(frozen=True)
+class Compiled:
+    program: Program  # each launch is labelled with its layer's number
+    objects: tuple[bytes, ...]  # for a CPU, before linking
+    constants: dict[str, Array]  # the contents of the Program's constant buffers
+    layers: tuple[Layer, ...]  # those that have launches
+    schedules: tuple[str, ...]  # for each layer: tuned, default or generic
+
+
+def compile_model(model: Model, target: Target, choose: Choose) -> Compiled:
+    for workload in model.workloads:
+        check_fit(workload, target)
+    chosen = {workload: choose(workload) for workload in dict.fromkeys(model.workloads)}
+    builder, limits = ProgramBuilder(target.device, target.threads), Limits.of(target, "float32")
+    places = Placement(builder, model)
+    layers, schedules = [layer for layer in model.layers if places.has_work(layer)], []
+    for number, layer in enumerate(layers):
+        builder.label, schedule = str(number), "generic"
+        if isinstance(layer, TunedLayer):
+            candidate, is_tuned = chosen[layer.workload]
+            own = limits_for(layer.workload, target)
+            candidate.template.emit(
+                builder, layer.workload, own, candidate.config, places.operands(layer)
+            )
+            schedule = "tuned" if is_tuned else "default"
+        elif isinstance(layer, Compute):
+            formula = places.formula(layer.formula)
+            loops.emit(builder, limits, "formula", formula, places[layer.output].named("output"))
+        else:
+            inputs, outputs = ([places[x] for x in xs] for xs in (layer.inputs, layer.outputs))
+            layer.emit(builder, limits, inputs, outputs)
+        schedules.append(schedule)
+    program = share_buffers(builder.program())
+    return Compiled(program, builder.objects, builder.contents(), tuple(layers), tuple(schedules))

@@ -1,0 +1,57 @@
+"""A layer is what one part of a Program computes: a tuned workload, a formula or a procedure."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from remote_tune.expressions.formulas import Formula
+from remote_tune.models.operations import Compute, Convolution, Origin, Procedure, Product, Value
+from remote_tune.workloads.base import Operator, shape_text
+from remote_tune.workloads.conv2d import Conv2d
+from remote_tune.workloads.matmul import Matmul
+
+MAX_NAMED_OPERATORS = 4
+
+
+@dataclass(frozen=True, eq=False)
+class TunedLayer:
+    origins: tuple[Origin, ...]
+    output: Value
+    workload: Operator
+    operands: Mapping[str, Value]  # by the workload's names for them
+    # What becomes of the workload's sums, which it reads as `sums`. It stands in for the
+    # workload's own residual and activation, or its softmax, and may do more.
+    formula: Formula | None = None
+    sums: Value | None = None
+
+    @property
+    def inputs(self) -> list[Value]:
+        others = self.formula.sources if self.formula else []
+        return [*self.operands.values(), *(value for value in others if value is not self.sums)]
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        return (self.output,)
+
+
+Layer = TunedLayer | Compute | Procedure
+
+
+def as_tuned(operation: Convolution | Product) -> TunedLayer:
+    x = operation
+    if isinstance(x, Convolution):
+        shapes, steps = (x.input.shape, x.weight.shape), (x.stride, x.pad, x.dilation, x.groups)
+        workload = Conv2d(*shapes, *steps, "nhwc", dtype=x.output.dtype)
+        return TunedLayer(x.origins, x.output, workload, {"input": x.input, "weight": x.weight})
+    constant = "" if x.b.data is None else "b"
+    product = Matmul(x.a.shape, x.b.shape, "", constant, dtype=x.output.dtype)
+    return TunedLayer(x.origins, x.output, product, {"a": x.a, "b": x.b})
+
+
+def describe(layer: Layer) -> str:
+    """A workload's text; otherwise the model's operators that it stands for, and its shape."""
+    if isinstance(layer, TunedLayer):
+        return str(layer.workload)
+    operators = list(dict.fromkeys(origin.operator for origin in layer.origins)) or ["copy"]
+    more = ["..."] * (len(operators) > MAX_NAMED_OPERATORS)
+    names = "+".join([*operators[:MAX_NAMED_OPERATORS], *more])
+    return f"{names} {shape_text(layer.outputs[0].shape)}".rstrip()

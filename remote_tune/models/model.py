@@ -1,0 +1,113 @@
+"""A model as its file gave it, and the layers that our passes make of it."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from remote_tune.expressions.formulas import Formula
+from remote_tune.models.frontends.imported import Imported
+from remote_tune.models.graph import Graph, Pass
+from remote_tune.models.layers import Layer, TunedLayer, as_tuned
+from remote_tune.models.operations import Compute, Convolution, Product, Value
+from remote_tune.models.passes import PASSES
+from remote_tune.protocol.program import Buffer, Role
+from remote_tune.workloads.base import Array, Operator, random_values
+
+
+@dataclass(frozen=True)
+class Model:
+    """From `load_model`. Inputs and outputs keep the file's names, shapes and types."""
+
+    path: Path
+    imported: Imported = field(repr=False)
+    is_halved: bool = False  # whether its float32 workloads were converted to float16
+    passes: tuple[Pass, ...] = field(default=PASSES, repr=False)
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def quantized(self) -> bool:
+        return self.imported.is_quantized
+
+    @property
+    def original(self) -> "Model | None":
+        """Before a conversion to float16."""
+        return dataclasses.replace(self, is_halved=False) if self.is_halved else None
+
+    @property
+    def inputs(self) -> dict[str, Value]:
+        return self.imported.inputs
+
+    @cached_property
+    def outputs(self) -> dict[str, Value]:
+        """Each has memory of its own, even where the file makes it an input or a constant."""
+        return {
+            f"{name}:output" if name in self.inputs else name: Value(name, x.shape, x.dtype)
+            for name, x in self.imported.outputs.items()
+        }
+
+    @property
+    def tensors(self) -> tuple[Buffer, ...]:
+        return (
+            *(value.buffer(Role.INPUT, name) for name, value in self.inputs.items()),
+            *(value.buffer(Role.OUTPUT, name) for name, value in self.outputs.items()),
+        )
+
+    @cached_property
+    def layers(self) -> tuple[Layer, ...]:
+        pairs = zip(self.outputs.values(), self.imported.outputs.values(), strict=True)
+        copies = (Compute((), output, Formula.of(x.shape, x.at)) for output, x in pairs)
+        graph = Graph.of([*self.imported.graph.operations, *copies], self.outputs.values())
+        for rewrite in self.passes:
+            graph = rewrite(graph)
+        layers = (as_tuned(x) if isinstance(x, Convolution | Product) else x for x in graph.steps)
+        return tuple(map(_halved, layers) if self.is_halved else layers)
+
+    @property
+    def workloads(self) -> list[Operator]:
+        """One for each tuned layer, repeats included."""
+        return [layer.workload for layer in self.layers if isinstance(layer, TunedLayer)]
+
+    @property
+    def constants(self) -> Mapping[str, Array]:
+        """As the layers read them, before any packing."""
+        values = (value for layer in self.layers for value in layer.inputs)
+        return {value.name: value.data for value in values if value.data is not None}
+
+    @property
+    def notes(self) -> list[str]:
+        quantized = "the model is quantised, but its layers compute in float: no int8 kernels"
+        half = "convolutions and matrix products were converted to float16"
+        return [*[quantized] * self.quantized, *[half] * self.is_halved]
+
+    def exposing(self, names: Iterable[str]) -> "Model":
+        """With more of the file's tensors as outputs."""
+        outputs = self.imported.outputs | {name: self.imported.tensors[name] for name in names}
+        imported = dataclasses.replace(self.imported, outputs=outputs)
+        return dataclasses.replace(self, imported=imported)
+
+    def sample_inputs(self) -> dict[str, Array]:
+        rng, inputs = np.random.default_rng(0), {}
+        for tensor in (tensor for tensor in self.tensors if tensor.is_given):
+            if np.dtype(tensor.dtype).kind == "f":
+                inputs[tensor.name] = random_values(rng, tensor)
+            else:  # bytes are pixels; wider integers may be indices, and must stay in range
+                top = 256 if tensor.dtype in ("int8", "uint8") else 2
+                inputs[tensor.name] = rng.integers(0, top, tensor.shape).astype(tensor.dtype)
+        return inputs
+
+
+def _halved(layer: Layer) -> Layer:
+    """Other layers stay in float32: they cost little, and a softmax needs the range."""
+    if not isinstance(layer, TunedLayer) or layer.workload.dtype != "float32":
+        return layer
+    return dataclasses.replace(layer, workload=dataclasses.replace(layer.workload, dtype="float16"))
