@@ -22,7 +22,7 @@ from remote_tune.protocol.tokens import TOKEN_VARIABLE, Bearer, Token, find_toke
 from remote_tune.protocol.version import PROTOCOL, RELEASE
 from remote_tune.server import cpuinfo, doctor, sensors, service
 from remote_tune.server.agent import Agent, Settings, log
-from remote_tune.server.launcher import is_installed
+from remote_tune.server.requirements import is_installed
 from remote_tune.server.supervisor import Supervisor
 
 UNNEEDED_FLAGS = ("--host", "--port", "--port-end", "--custom-addr", "--load-library")

@@ -20,7 +20,7 @@ from remote_tune.protocol.trial import Measurement, Outcome, Result, Tensor
 from remote_tune.server import cpuinfo
 from remote_tune.server.backend import Announce, Backend, ProgramFailure
 from remote_tune.server.cpu import CpuBackend
-from remote_tune.server.launcher import is_installed
+from remote_tune.server.requirements import is_installed
 from remote_tune.server.stopwatch import Stopwatch
 
 if TYPE_CHECKING:
