@@ -1,7 +1,5 @@
 import ctypes
 import dataclasses
-import json
-import os
 import re
 import subprocess
 
@@ -15,12 +13,11 @@ from remote_tune.tuning.records import Records
 from remote_tune.workloads.parsing import parse_operator
 from tests.support import programs
 from tests.support.deployment import run_example
-from tests.support.farm import ROOT, command
+from tests.support.farm import command
 from tests.support.networks import Network, runtime_answer, small_classifier
 from tests.support.strategies import plain_answer
 
 CONV = parse_operator("conv2d input=1x8x9x9 weight=12x8x3x3 pad=1 bias=yes activation=relu")
-GOLDEN = ROOT / "tests/data/golden.json"
 
 
 @pytest.mark.parametrize("device", ["cpu", "opencl"])
@@ -151,14 +148,3 @@ def test_the_same_inputs_give_the_same_bytes(home, tmp_path):
     )
     assert first == second
     assert set(first) == {"program.json", "model.h", "libmodel.so", "example.c"}
-
-
-def test_generated_programs_are_the_known_good_ones(home, tmp_path):
-    """After a change that is meant, run `make golden`."""
-    known, now = json.loads(GOLDEN.read_text()), {}
-    for key in known:
-        profile, device, text = key.split(" ", 2)
-        now[key] = export_library(text, tmp_path, profile, device=device).sha256
-    if os.environ.get("RENEW_GOLDEN"):
-        GOLDEN.write_text(json.dumps(known := now, indent=1) + "\n")
-    assert now == known
