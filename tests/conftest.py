@@ -19,6 +19,8 @@ def pytest_addoption(parser):
 def session_home(tmp_path_factory, request):
     """Nothing of the user's is read or written, except to reach a board that they named."""
     home = tmp_path_factory.mktemp("home")
+    # All that it holds is named by a hash of its ingredients, so workers and runs can share it.
+    (home / "cache").symlink_to(request.config.cache.mkdir("remote-tune"))
     with pytest.MonkeyPatch.context() as patch:
         if not request.config.getoption("--key"):
             patch.setenv("REMOTE_TUNE_HOME", str(home))
@@ -32,7 +34,6 @@ def home(tmp_path, monkeypatch, session_home):
     """Empty records and new tokens, with the compiled runtime shared."""
     folder = tmp_path / "home"
     folder.mkdir()
-    (session_home / "cache").mkdir(exist_ok=True)
     (folder / "cache").symlink_to(session_home / "cache")
     monkeypatch.setenv("REMOTE_TUNE_HOME", str(folder))
     return folder
