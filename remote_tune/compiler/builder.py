@@ -1,11 +1,12 @@
 """Collects buffers and kernels into a Program."""
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -124,6 +125,14 @@ class ProgramBuilder:
     def launch(self, kernel: Kernel, launch: Launch) -> None:
         self._kernels[kernel.name] = kernel
         self._launches.append(launch)
+
+    def launch_again(self, count: int, rounds: Iterable[Mapping[str, str]]) -> None:
+        """The last few launches, once for each round, which puts some buffers for others."""
+        last = self._launches[-count:]
+        for others in rounds:
+            for launch in last:
+                args = tuple(others.get(name, name) for name in launch.args)
+                self._launches.append(dataclasses.replace(launch, args=args))
 
     @functools.cached_property
     def objects(self) -> tuple[bytes, ...]:
