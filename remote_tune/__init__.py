@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from remote_tune.export.library import Exported, export_library
     from remote_tune.models.loading import load_model
     from remote_tune.models.model import Model
-    from remote_tune.models.running import ModelResult, run_model, tune_model
+    from remote_tune.models.results import ModelResult
+    from remote_tune.models.running import run_model, tune_model
     from remote_tune.protocol.devices import Board, Device
     from remote_tune.protocol.errors import Error, UsageError
     from remote_tune.protocol.program import Buffer, Kernel, Launch, Program, Role
@@ -78,7 +79,8 @@ _MODULES = {
     "export.library": "Exported export_library",
     "models.model": "Model",
     "models.loading": "load_model",
-    "models.running": "ModelResult run_model tune_model",
+    "models.results": "ModelResult",
+    "models.running": "run_model tune_model",
     "protocol.devices": "Board Device",
     "protocol.errors": "Error UsageError",
     "protocol.program": "Buffer Kernel Launch Program Role",

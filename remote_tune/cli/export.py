@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from remote_tune.cli import options
+from remote_tune.cli import models, options
 from remote_tune.protocol.errors import UsageError
 
 
@@ -15,8 +15,14 @@ from remote_tune.protocol.errors import UsageError
 @click.option(
     "--name", default="model", show_default=True, help="Of the library and its functions."
 )
+@models.inputs(models.FOR_THE_CHECK)
 def command(
-    subject: options.Subject, profile: str | None, output: Path, name: str, **where: Any
+    subject: options.Subject,
+    profile: str | None,
+    output: Path,
+    name: str,
+    inputs: tuple[str, ...],
+    **where: Any,
 ) -> None:
     """Write a C library, its header and an example, with the best schedules on record.
 
@@ -30,12 +36,13 @@ def command(
         raise UsageError("--profile stands in for a board: leave out --key and --simulate")
     if len(subject.workloads) > 1 and not subject.model:
         raise UsageError("export takes one operator, model or kernel, not a list")
+    arrays = models.inputs_to_check(inputs, subject.model)
     what = subject.model or subject.workloads[0]
     if profile is not None:
         terms = {"device": where["device"], "threads": where["threads"]}
-        click.echo(export_library(what, output, profile, name=name, **terms))
+        click.echo(export_library(what, output, profile, name=name, inputs=arrays, **terms))
     else:
         with Session(**where) as session:
-            click.echo(export_library(what, output, session, name=name))
+            click.echo(export_library(what, output, session, name=name, inputs=arrays))
     for note in subject.model.notes if subject.model else ():
         click.echo(f"  note      {note}")

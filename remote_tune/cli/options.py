@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.shell_completion import CompletionItem
 
+from remote_tune.cli import models
 from remote_tune.protocol.errors import Error, UsageError
 
 if TYPE_CHECKING:
@@ -50,17 +51,18 @@ class Subject:
     device: str | None = None  # the only kind that can run it
 
 
-def read_subject(words: Sequence[str], shapes: Sequence[str], dtype: str | None) -> Subject:
-    from remote_tune.workloads.parsing import read_named_shapes, read_workloads
+def read_subject(words: Sequence[str], **terms: Any) -> Subject:
+    """The terms are the options that only a model takes."""
+    from remote_tune.workloads.parsing import read_workloads
 
     path = Path(" ".join(words).strip())
     if path.suffix.lower() in (".onnx", ".tflite"):
-        from remote_tune.models.loading import load_model
-
-        model = load_model(path, read_named_shapes(shapes), dtype)
+        model = models.read_model(path, **terms)
         return Subject(model.workloads, model)
-    if shapes or dtype:
+    if terms["shape"] or terms["dtype"]:
         raise UsageError("--shape and --dtype are for models; an operator takes dtype=float16")
+    if terms["fix"] or terms["cut_at"]:
+        raise UsageError("--fix and --cut-at are for models")
     if path.suffix.lower() == ".toml":
         from remote_tune.workloads.kernel_file import load_kernel
 
@@ -90,17 +92,10 @@ def workload(command: Callable[..., Any]) -> Callable[..., Any]:
     @click.argument(
         "words", metavar="WORKLOAD", nargs=-1, required=True, shell_complete=complete_workload
     )
-    @click.option(
-        "--shape", multiple=True, metavar="NAME=1x3x224x224", help="Fix a model's open dimensions."
-    )
-    @click.option(
-        "--dtype",
-        type=click.Choice(["float32", "float16"], case_sensitive=False),
-        help="Convert a model's layers.",
-    )
+    @together(*models.OPTIONS)
     @functools.wraps(command)
-    def reading(words: Sequence[str], shape: Sequence[str], dtype: str | None, **rest: Any) -> Any:
-        subject = read_subject(words, shape, dtype)
+    def reading(words: Sequence[str], **rest: Any) -> Any:
+        subject = read_subject(words, **{name: rest.pop(name) for name in models.TERMS})
         return command(subject, **rest | {"device": rest["device"] or subject.device})
 
     return reading

@@ -3,24 +3,24 @@ from typing import Any
 
 import click
 
-from remote_tune.cli import options
+from remote_tune.cli import models, options
 from remote_tune.protocol.errors import UsageError
 
 
 @click.command("run")
 @options.workload
 @options.where
-@click.option(
-    "--input", "inputs", multiple=True, metavar="NAME=FILE.npy", help="Default: random values."
-)
+@models.inputs("Default: random values.")
 @click.option(
     "--output", "outputs", multiple=True, metavar="[NAME=]FILE.npy", help="Save a result."
 )
+@models.all_layers
 @options.as_json
 def command(
     subject: options.Subject,
     inputs: tuple[str, ...],
     outputs: tuple[str, ...],
+    all_layers: bool,
     as_json: bool,
     **where: Any,
 ) -> int:
@@ -29,15 +29,13 @@ def command(
     Example: remote-tune run matmul a=64x64 b=64x64 --input a=a.npy --output c.npy
     """
     from remote_tune.tuning.session import Session
-    from remote_tune.workloads.arrays import checked_arrays, named_paths, read_array, write_array
+    from remote_tune.workloads.arrays import named_paths, write_array
 
     model, refusals = subject.model, options.Refusals()
     if not model and len(subject.workloads) > 1 and (inputs or outputs):
         raise UsageError("--input and --output are for one workload, not a list")
     tensors = (model or subject.workloads[0]).tensors
-    given = [tensor for tensor in tensors if tensor.is_given]
-    sources = named_paths("--input", inputs, [tensor.name for tensor in given])
-    arrays = checked_arrays({name: read_array(path) for name, path in sources.items()}, given)
+    arrays = models.read_inputs(inputs, tensors)
     targets = named_paths("--output", outputs, [t.name for t in tensors if t.is_result])
     for path in targets.values():
         if not path.parent.is_dir() or path.is_dir():
@@ -54,5 +52,8 @@ def command(
         for result in results:
             for name, path in targets.items():
                 write_array(path, result.outputs[name])
-            options.show(result, as_json)
+            if model:
+                models.show(result, as_json, all_layers)
+            else:
+                options.show(result, as_json)
     return refusals.status

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from remote_tune.cli import options
+from remote_tune.cli import models, options
 
 STARTED = time.monotonic()
 
@@ -36,6 +36,8 @@ STARTED = time.monotonic()
     help="Local processes, or a Dask scheduler at tcp://... Default: one a core, at most 4.",
 )
 @click.option("--timings", is_flag=True, help="Show where the wall time went.")
+@models.inputs(models.FOR_THE_CHECK)
+@models.all_layers
 @options.as_json
 def command(
     subject: options.Subject,
@@ -45,6 +47,8 @@ def command(
     max_split: int | None,
     timeout_s: float | None,
     timings: bool,
+    inputs: tuple[str, ...],
+    all_layers: bool,
     as_json: bool,
     **where: Any,
 ) -> int:
@@ -60,11 +64,13 @@ def command(
     from remote_tune.tuning.results import target_text
     from remote_tune.tuning.session import Session
 
+    arrays = models.inputs_to_check(inputs, subject.model)
     refusals, display = options.Refusals(), Display()
     if where["builders"] is None and subject.device is None:
         where["builders"] = "auto"  # starts them now; a kernel's own source needs none
     with Session(**where, notify=display.notice) as session:
         if model := subject.model:
+            from remote_tune.models.results import TuningSummary
             from remote_tune.models.running import run_model, tune_model
 
             tune = functools.partial(tune_model, session, model)
@@ -82,10 +88,11 @@ def command(
         except Interrupted as interrupted:
             options.notice("Interrupted. The same command continues from here. The best so far:")
             results, status = interrupted.results, 130
-        for result in results:
+        is_brief = model and results and not (as_json or all_layers)
+        for result in [TuningSummary(model, results)] if model and is_brief else results:
             options.show(result, as_json)
         if model and not status:
-            options.show(run_model(session, model), as_json)
+            models.show(run_model(session, model, arrays), as_json, all_layers)
     if timings and results:
         spent = ", ".join(f"{name} {seconds:.1f} s" for name, seconds in results[0].time_s.items())
         options.notice(

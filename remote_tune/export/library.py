@@ -5,13 +5,15 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from remote_tune.compiler import toolchain
 from remote_tune.export import tables
 from remote_tune.export.folder import prefix_for, write_export
 from remote_tune.export.manifest import manifest, program_files
+from remote_tune.models.checking.verdict import Verdict
 from remote_tune.models.model import Model
-from remote_tune.models.running import assemble_best
+from remote_tune.models.running import assemble_best, run_model
 from remote_tune.protocol.devices import Kind
 from remote_tune.protocol.errors import Error, UsageError
 from remote_tune.protocol.profiles import load_profile
@@ -19,6 +21,7 @@ from remote_tune.protocol.program import Program
 from remote_tune.schedules.candidates import Candidates
 from remote_tune.schedules.limits import Target
 from remote_tune.tuning import history, selection
+from remote_tune.tuning.cards import printable
 from remote_tune.tuning.explanation import profile_target
 from remote_tune.tuning.records import Records
 from remote_tune.tuning.session import Session, as_workload
@@ -40,13 +43,16 @@ class Exported:
     tuned: int  # layers whose schedule came from a record
     tunable: int
     prefix: str = ""  # of example.c, program.json and kernels.cl, where another export has those
+    verdict: Verdict | None = None  # on a model's values
 
     def __str__(self) -> str:
         device = self.target.device
         source = " on a simulated board, not on this device" if device.simulated else ""
+        check = f"  check     {printable(self.verdict.text)}\n" if self.verdict else ""
         return (
             f"wrote lib{self.name}.so for {self.arch} and {device.name} to {self.folder}\n"
             f"  schedules {self.tuned} of {self.tunable} tuned{source * bool(self.tuned)}\n"
+            f"{check}"
             f"  sha256    {self.sha256}\n"
             f"  example   {tables.build_line(self.name, self.prefix)}"
         )
@@ -65,10 +71,12 @@ def export_library(
     device: str | None = None,
     threads: int | None = None,
     name: str = "model",
+    inputs: Mapping[str, Any] | None = None,
 ) -> Exported:
     """Export with the best schedules on record, for a session's board or for a profile's name.
 
-    `device` and `threads` choose within a profile. Nothing is written if anything fails.
+    `device` and `threads` choose within a profile. With a session, a model is first run and
+    checked, on `inputs` or on random values. Nothing is written if anything fails.
     """
     check_name(name)
     if isinstance(where, str):
@@ -81,7 +89,11 @@ def export_library(
         raise Error(f"cannot link for {arch}, only for {', '.join(toolchain.C_TARGETS)}")
 
     constants: dict[str, bytes] = {}
+    verdict = None
     if isinstance(workload, Model):
+        verdict = Verdict.unchecked("a profile has no board to run the model on")
+        if not isinstance(where, str):
+            verdict = run_model(where, workload, inputs).verdict
         assembly = assemble_best(workload, target)
         program, objects, tensors = assembly.program, assembly.objects, workload.tensors
         constants = {key: values.tobytes() for key, values in assembly.constants.items()}
@@ -117,7 +129,9 @@ def export_library(
         _link(work, name, arch, program, target, cores, constants, objects)
         files[f"lib{name}.so"] = (work / f"out/lib{name}.so").read_bytes()
     write_export(folder, prefix, files)
-    return Exported(folder, name, target, arch, facts["sha256"], int(tuned), tunable, prefix)
+    return Exported(
+        folder, name, target, arch, facts["sha256"], int(tuned), tunable, prefix, verdict
+    )
 
 
 def _link(

@@ -1,81 +1,29 @@
 """Tuning a model's layers, and running it whole."""
 
 import hashlib
-import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
+from remote_tune.models.checking.verdict import Verdict, check_model
 from remote_tune.models.compiling import Compiled, compile_model
 from remote_tune.models.layers import describe
 from remote_tune.models.model import Model
+from remote_tune.models.operations import Origin
+from remote_tune.models.results import LayerTime, ModelResult
 from remote_tune.protocol.errors import Error
 from remote_tune.schedules.candidates import Candidates
 from remote_tune.schedules.limits import Target
 from remote_tune.tuning import history
-from remote_tune.tuning.cards import Card, Rows, html_table
 from remote_tune.tuning.case import run_limit_s
 from remote_tune.tuning.entries import ModelRun
 from remote_tune.tuning.records import Records
-from remote_tune.tuning.results import TuneResult, device_fields, figure, target_text
+from remote_tune.tuning.results import Execution, TuneResult
 from remote_tune.tuning.session import Session
 from remote_tune.workloads.arrays import checked_arrays
 from remote_tune.workloads.base import Array
 
-
-@dataclass(frozen=True)
-class LayerTime:
-    layer: str
-    time_ms: float  # timed alone
-    share: float
-    schedule: str  # tuned, default or generic
-
-
-@dataclass(frozen=True)
-class ModelResult(Card):
-    """A whole model's checked outputs."""
-
-    model: Model
-    target: Target
-    latency_ms: float
-    outputs: dict[str, Array]
-    error: float  # the largest, as a share of the largest right value; for float16, from float32
-    layers: tuple[LayerTime, ...]
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "model": self.model.name,
-            **device_fields(self.target.device),
-            "threads": self.target.threads,
-            "latency_ms": figure(self.latency_ms),
-            "error": figure(self.error),
-            "notes": self.model.notes,
-            "layers": [
-                {**vars(row), "time_ms": figure(row.time_ms), "share": round(row.share, 4)}
-                for row in self.layers
-            ],
-        }
-
-    def card(self) -> tuple[str, Rows]:
-        against = "the float32 model" if self.model.original else "the reference"
-        return self.model.name, [
-            ("device", target_text(self.target)),
-            ("latency", f"{self.latency_ms:.4g} ms, end to end"),
-            ("error", f"{self.error:.2g} of the largest output, against {against}"),
-            *(("note", note) for note in self.model.notes),
-        ]
-
-    def __str__(self) -> str:
-        lines = (f"{ms:>9} {share:>6}  {how:9}{layer}" for ms, share, how, layer in self._table())
-        return "\n".join([*lines, "", super().__str__()])
-
-    def _repr_html_(self) -> str:
-        headings, *rows = self._table()
-        return super()._repr_html_() + html_table(rows, headings)
-
-    def _table(self) -> list[tuple[str, str, str, str]]:
-        rows = ((f"{r.time_ms:.3f}", f"{r.share:.1%}", r.schedule, r.layer) for r in self.layers)
-        return [("ms", "share", "schedule", "layer"), *rows]
+RUNTIME_START_S = 60.0
+HEAVY_WORDS = ("conv", "matmul", "gemm", "connected", "einsum", "pool", "softmax", "norm")
 
 
 def assemble_best(model: Model, target: Target) -> Compiled:
@@ -86,35 +34,34 @@ def assemble_best(model: Model, target: Target) -> Compiled:
 
 
 def run_model(
-    session: Session, model: Model, inputs: Mapping[str, Any] | None = None
+    session: Session, model: Model, inputs: Mapping[str, Any] | None = None, *, check: bool = True
 ) -> ModelResult:
-    """Run with each layer's best record, and check the outputs. Missing inputs are random."""
+    """Run with each layer's best record. Missing inputs are random.
+
+    The outputs are checked against ONNX Runtime or LiteRT on the model's file. A mismatch raises
+    Error, and names the first operator that differs.
+    """
     given = checked_arrays(inputs or {}, [tensor for tensor in model.tensors if tensor.is_given])
     arrays = {**model.sample_inputs(), **given}
-    assembly = assemble_best(model, session.target)
-    limit_s = run_limit_s(sum(workload.flops for workload in model.workloads))
-    done = session.execute(
-        assembly.program, {**arrays, **assembly.constants}, timeout_s=limit_s, by_launch=True
+    compiled = assemble_best(model, session.target)
+    done = _execute(session, str(model), compiled, arrays, by_launch=True)
+    verdict = Verdict.unchecked("no check was asked for")
+    if check:
+        verdict = _check(session, model, arrays, done.outputs, _limit_s(compiled))
+    measurement = done.measurement
+    result = ModelResult(
+        model,
+        session.target,
+        measurement.latency_ms or 0.0,
+        done.outputs,
+        verdict,
+        _layer_times(compiled, done),
+        sum(not launch.setup for launch in compiled.program.launches),
+        None,
+        tuple(name for name in arrays if name not in given),
     )
-    if done.latency_ms is None:
-        raise Error(f"{model} ended with {done.outcome}: {done.message}")
-
-    times = [0.0] * len(assembly.layers)
-    for launch, report in zip(assembly.program.launches, done.measurement.launches, strict=True):
-        times[int(launch.label)] += report.time_ms
-    rows = tuple(
-        LayerTime(describe(layer), time_ms, time_ms / sum(times), schedule)
-        for layer, time_ms, schedule in zip(assembly.layers, times, assembly.schedules, strict=True)
-    )
-    # Two models may share a file's name, and one file may be given other shapes.
-    form = hashlib.sha256(repr([model.tensors, *(r.layer for r in rows)]).encode()).hexdigest()
-    with Records() as records:
-        if records.writable:
-            name = f"model {model.name} {form[:12]}"
-            study = records.study(name, session.device, session.threads)
-            layers = tuple((row.layer, row.time_ms, row.schedule) for row in rows)
-            records.set_model_run(study, ModelRun(done.latency_ms, layers))
-    return ModelResult(model, session.target, done.latency_ms, done.outputs, math.nan, rows)
+    _record(result)
+    return result
 
 
 def tune_model(session: Session, model: Model, **options: Any) -> list[TuneResult]:
@@ -124,3 +71,77 @@ def tune_model(session: Session, model: Model, **options: Any) -> list[TuneResul
     """
     compile_model(model, session.target, lambda w: (history.default_of(w, session.target), False))
     return session.tune_all(model.workloads, **options) if model.workloads else []
+
+
+def _limit_s(compiled: Compiled) -> float:
+    workloads = (layer.workload for layer in compiled.layers if hasattr(layer, "workload"))
+    declared = sum(launch.operations for launch in compiled.program.launches)
+    return run_limit_s(max(declared, sum(workload.flops for workload in workloads)))
+
+
+def _execute(
+    session: Session, subject: str, compiled: Compiled, inputs: Mapping[str, Array], **options: Any
+) -> Execution:
+    given = {**inputs, **compiled.constants}
+    done = session.execute(compiled.program, given, timeout_s=_limit_s(compiled), **options)
+    if done.latency_ms is None:
+        raise Error(f"{subject} ended with {done.outcome}: {done.message}")
+    return done
+
+
+def _check(
+    session: Session,
+    model: Model,
+    inputs: Mapping[str, Array],
+    outputs: Mapping[str, Array],
+    limit_s: float,
+) -> Verdict:
+    target = session.target
+
+    def by_file_name(form: Model, results: Mapping[str, Array]) -> dict[str, Array]:
+        return {
+            x: results[name] for x, name in zip(form.imported.outputs, form.outputs, strict=True)
+        }
+
+    def execute(form: Model) -> dict[str, Array]:
+        compiled, subject = assemble_best(form, target), f"{model}, with its tensors exposed,"
+        return by_file_name(form, _execute(session, subject, compiled, inputs, samples=1).outputs)
+
+    ours = by_file_name(model, outputs)
+    return check_model(model, inputs, ours, session.device, execute, RUNTIME_START_S + limit_s)
+
+
+def _layer_times(compiled: Compiled, done: Execution) -> tuple[LayerTime, ...]:
+    times = [0.0] * len(compiled.layers)
+    for launch, report in zip(compiled.program.launches, done.measurement.launches, strict=True):
+        times[int(launch.label)] += report.time_ms
+    total = sum(times) or 1.0
+    return tuple(
+        LayerTime(
+            describe(layer),
+            time_ms,
+            time_ms / total,
+            schedule,
+            _main_name(layer.origins),
+            tuple(map(str, layer.origins)),
+        )
+        for layer, time_ms, schedule in zip(compiled.layers, times, compiled.schedules, strict=True)
+    )
+
+
+def _main_name(origins: tuple[Origin, ...]) -> str:
+    """That of the operator which does the work, and not of a reshape that was fused into it."""
+    heavy = (x for x in origins if any(word in x.operator.lower() for word in HEAVY_WORDS))
+    return next(heavy, origins[-1]).name if origins else ""
+
+
+def _record(result: ModelResult) -> None:
+    # Two models may share a file's name, and one file may be given other shapes.
+    model, rows = result.model, result.layers
+    form = hashlib.sha256(repr([model.tensors, *(r.layer for r in rows)]).encode()).hexdigest()
+    with Records() as records:
+        if records.writable:
+            device, threads = result.target.device, result.target.threads
+            study = records.study(f"model {model.name} {form[:12]}", device, threads)
+            layers = tuple((row.layer, row.time_ms, row.schedule) for row in rows)
+            records.set_model_run(study, ModelRun(result.latency_ms, layers))

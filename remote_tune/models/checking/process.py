@@ -1,0 +1,153 @@
+"""A model's own runtime, in a process apart: it writes to the terminal, and a file can crash it."""
+
+import atexit
+import contextlib
+import importlib
+import os
+import resource
+import signal
+import subprocess
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import Any
+
+from remote_tune.protocol.lifeline import follow_parent, python_command
+
+MAX_REASON_LENGTH = 200
+
+
+@dataclass(frozen=True)
+class Runtime:
+    key: str
+    title: str
+    module: str
+    usual_kernels: str  # those that its users get
+    kernel_sets: tuple[str, ...]  # a result is right if it agrees with any
+
+
+RUNTIMES = {
+    # Only an optimised session keeps int8 sums from saturating, but it may merge operators
+    # into one that is less exact.
+    ".onnx": Runtime(
+        "onnxruntime",
+        "ONNX Runtime",
+        "onnx_runtime",
+        "ORT_ENABLE_EXTENDED",
+        ("ORT_ENABLE_EXTENDED", "ORT_DISABLE_ALL"),
+    ),
+    # Each rounds int8 in its own way. The first sums in plain int32, which cannot saturate.
+    # The second is XNNPACK, which alone has some of MediaPipe's operators.
+    ".tflite": Runtime(
+        "litert",
+        "LiteRT",
+        "litert",
+        "BUILTIN",
+        ("BUILTIN_REF", "BUILTIN", "BUILTIN_WITHOUT_DEFAULT_DELEGATES"),
+    ),
+}
+
+
+class CannotRun(Exception):
+    """The runtime refused, crashed or hung. The text says which."""
+
+
+class _Child:
+    def __init__(self) -> None:
+        self.connection, theirs = Pipe()
+        code = f"from {__name__} import serve; serve(*map(int, sys.argv[1:]))"
+        with theirs:
+            self.process = subprocess.Popen(
+                python_command(code, str(theirs.fileno()), str(os.getpid())),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C is ours to handle
+            )
+
+    def stop(self) -> None:
+        self.connection.close()
+        self.process.kill()
+        self.process.wait()
+
+
+# Starting one takes longer than checking a small model, so one is kept for the next.
+_idle: list[_Child] = []
+_idle_lock = threading.Lock()
+os.register_at_fork(after_in_child=_idle.clear)
+
+
+@atexit.register
+def _stop_idle() -> None:
+    with _idle_lock:
+        while _idle:
+            _idle.pop().stop()
+
+
+class RemoteFile:
+    """Stands for the `File` of the runtime's module."""
+
+    def __init__(self, path: Path, limit_s: float) -> None:
+        self.runtime = RUNTIMES[path.suffix.lower()]
+        self._path, self._limit_s = path.absolute(), limit_s
+        with _idle_lock:
+            self._child = _idle.pop() if _idle and _idle[-1].process.poll() is None else None
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        """Raises CannotRun. After a crash, the next call starts another process."""
+        child, self._child = self._child or _Child(), None
+        try:
+            child.connection.send((self.runtime.module, self._path, method, arguments))
+            if not child.connection.poll(self._limit_s):
+                raise CannotRun(f"it gave no answer in {self._limit_s:.0f} s")
+            reason, answer = child.connection.recv()
+            self._child = child
+        except (EOFError, OSError):
+            child.stop()
+            raise CannotRun(f"it crashed: {_ending(child.process.returncode)}") from None
+        finally:
+            if self._child is None:
+                child.stop()
+        if reason:
+            raise CannotRun(reason)
+        return answer
+
+    def close(self) -> None:
+        if self._child:
+            with contextlib.suppress(OSError):
+                self._child.connection.send(None)
+            _stop_idle()
+            with _idle_lock:
+                _idle.append(self._child)
+            self._child = None
+
+
+def _ending(status: int) -> str:
+    return f"{signal.strsignal(-status)}" if status < 0 else f"exit status {status}"
+
+
+def _requests(connection: Connection) -> Iterator[Any]:
+    with contextlib.suppress(EOFError):
+        while True:
+            yield connection.recv()
+
+
+def serve(descriptor: int, parent_pid: int) -> None:
+    """A request of None closes the file."""
+    follow_parent(parent_pid)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    connection, file = Connection(descriptor), None
+    for request in _requests(connection):
+        if request is None:
+            file = None
+            continue
+        module, path, method, arguments = request
+        try:
+            file = file or importlib.import_module(f"{__package__}.{module}").File(path)
+            connection.send(("", getattr(file, method)(*arguments)))
+        except Exception as error:  # each runtime has its own kinds
+            first_line = next(iter(str(error).strip().splitlines()), type(error).__name__)
+            connection.send((first_line[:MAX_REASON_LENGTH], None))

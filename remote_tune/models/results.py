@@ -1,0 +1,155 @@
+"""What running a model returns, and a summary of tuning its layers."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from remote_tune.models.checking.verdict import Verdict
+from remote_tune.models.model import Model
+from remote_tune.schedules.limits import Target
+from remote_tune.tuning.cards import Card, Rows, counted, html_table, printable
+from remote_tune.tuning.results import TuneResult, device_fields, figure, target_text
+from remote_tune.workloads.base import Array, Workload
+
+LAYERS_SHOWN = 10
+FAILURES_SHOWN = 3
+NAME_WIDTH = 36
+
+
+@dataclass(frozen=True)
+class LayerTime:
+    layer: str  # what it computes
+    time_ms: float  # timed alone
+    share: float
+    schedule: str  # tuned, default or generic
+    name: str = ""  # the model's own, of its main operator
+    operators: tuple[str, ...] = ()  # all of the model's that are fused into it
+
+
+@dataclass(frozen=True)
+class ModelResult(Card):
+    """A whole model's outputs. They are right unless `checked_against` is None."""
+
+    model: Model
+    target: Target
+    latency_ms: float  # of one run, as a program that uses the export sees it
+    outputs: dict[str, Array]
+    verdict: Verdict
+    layers: tuple[LayerTime, ...]
+    launches: int
+    open_ms: float | None  # None from a server that does not time it
+    random_inputs: tuple[str, ...]
+
+    @property
+    def error(self) -> float:
+        """The largest, as a share of the largest right value. NaN if that is unknown."""
+        return self.verdict.error
+
+    @property
+    def checked_against(self) -> str | None:
+        return self.verdict.against
+
+    @property
+    def notes(self) -> list[str]:
+        return [*self.model.notes, *self.verdict.notes]
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "model": self.model.name,
+            **device_fields(self.target.device),
+            "threads": self.target.threads,
+            "latency_ms": figure(self.latency_ms),
+            "open_ms": figure(self.open_ms),
+            "launches": self.launches,
+            "error": figure(self.error) if math.isfinite(self.error) else None,
+            "checked_against": self.checked_against,
+            "random_inputs": list(self.random_inputs),
+            "notes": self.notes,
+            "layers": [
+                {
+                    **vars(row),
+                    "time_ms": figure(row.time_ms),
+                    "share": round(row.share, 4),
+                    "operators": list(row.operators),
+                }
+                for row in self.layers
+            ],
+        }
+
+    def card(self) -> tuple[str, Rows]:
+        launches = counted(self.launches, "launch", "launches")
+        random = f"random values for {', '.join(map(repr, self.random_inputs))}"
+        return self.model.name, [
+            ("device", target_text(self.target)),
+            ("latency", f"{self.latency_ms:.4g} ms, end to end, in {launches}"),
+            *([("opening", f"{self.open_ms:.4g} ms")] if self.open_ms else []),
+            *[("inputs", random)] * bool(self.random_inputs),
+            ("check", self.verdict.text),
+            *(("note", note) for note in self.notes),
+        ]
+
+    def __str__(self) -> str:
+        return self.text()
+
+    def text(self, all_layers: bool = False) -> str:
+        """With the slowest layers, or with all in the order in which they run."""
+        rows = [(*row[:3], _shortened(row[3]), row[4]) for row in self._table(all_layers)]
+        width = max(len(row[3]) for row in rows)
+        lines = (
+            printable(f"{ms:>9} {share:>6}  {how:9}{name:{width}}  {what}".replace("\n", " "))
+            for ms, share, how, name, what in rows
+        )
+        return "\n".join([*map(str.rstrip, lines), "", super().__str__()])
+
+    def _repr_html_(self) -> str:
+        headings, *rows = self._table(False)
+        return super()._repr_html_() + html_table(rows, headings)
+
+    def _table(self, all_layers: bool) -> list[tuple[str, str, str, str, str]]:
+        shown, rest = list(self.layers), []
+        if not all_layers and len(shown) > LAYERS_SHOWN:
+            shown.sort(key=lambda row: -row.time_ms)
+            shown, rest = shown[:LAYERS_SHOWN], shown[LAYERS_SHOWN:]
+        if rest:
+            sums = sum(row.time_ms for row in rest), sum(row.share for row in rest)
+            shown.append(LayerTime("see --all-layers", *sums, "", f"{len(rest):,} more"))
+        rows = ((f"{r.time_ms:.3f}", f"{r.share:.1%}", r.schedule, r.name, r.layer) for r in shown)
+        return [("ms", "share", "schedule", "name", "layer"), *rows]
+
+
+def _shortened(name: str) -> str:
+    """Exporters' names are paths, which differ at the end."""
+    return name if len(name) <= NAME_WIDTH else "..." + name[3 - NAME_WIDTH :]
+
+
+@dataclass(frozen=True)
+class TuningSummary(Card):
+    """All of a model's workloads, in a few lines."""
+
+    model: Model
+    results: Sequence[TuneResult]
+
+    def card(self) -> tuple[str, Rows]:
+        results, uses = self.results, Counter[Workload](self.model.workloads)
+        outcomes = sum((Counter(result.outcomes) for result in results), Counter())
+        counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items())
+        trials, new = sum(r.trials for r in results), sum(r.new_trials for r in results)
+        rows = [("trials", f"{trials} ({new} new) in {results[0].wall_s:.0f} s: {counts}")]
+        timed = [(uses[r.workload], r.default_ms, r.best_ms) for r in results]
+        if pairs := [(n * before, n * after) for n, before, after in timed if before and after]:
+            default_ms, best_ms = map(sum, zip(*pairs, strict=True))
+            gain = f"{default_ms / best_ms:.2f} times the defaults' speed"
+            doubt = "; not re-measured" * any(r.best_ms and not r.confirmed for r in results)
+            rows.append(("best", f"{best_ms:.4g} ms for these layers, {gain}{doubt}"))
+        if throttled := sum(result.throttled for result in results):
+            rows.append(("", f"{throttled} trials were timed on a throttled board"))
+        failed = [result for result in results if result.best_ms is None]
+        for result in failed[:FAILURES_SHOWN]:
+            cause = "".join(f"\n{x.outcome}: {x.message}" for x in result.failures[:1])
+            rows.append(("failed", f"`{result.workload}` has no right result{cause}"))
+        if len(failed) > FAILURES_SHOWN:
+            rows.append(("", f"and {len(failed) - FAILURES_SHOWN} more: see --all-layers"))
+        rows += [("note", note) for note in dict.fromkeys(x for r in results for x in r.notes)]
+        return f"{counted(len(results), 'workload')} of {self.model}", rows
