@@ -74,3 +74,12 @@ def dense_layer(path, weight, bias, name="x"):
     builder.Finish(model, b"TFL3")
     path.write_bytes(builder.Output())
     return path
+
+
+def outputs_of(session, model, inputs):
+    from remote_tune.models.running import assemble_best
+
+    compiled = assemble_best(model, session.target)
+    done = session.execute(compiled.program, {**inputs, **compiled.constants}, samples=1)
+    assert done.latency_ms is not None, done.message
+    return done.outputs

@@ -1,0 +1,139 @@
+"""Non-max suppression: take the best box, drop those that overlap it, and do so again."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from remote_tune.compiler.builder import ProgramBuilder
+from remote_tune.compiler.kernel import KernelWriter, Register
+from remote_tune.compiler.tensor import Tensor
+from remote_tune.expressions.functions import absolute, equal, exp, maximum, minimum
+from remote_tune.expressions.nodes import Expr, Node, cast, constant, select
+from remote_tune.models.building import GraphBuilder, Unsupported
+from remote_tune.models.operations import Value
+from remote_tune.models.operators import shapes, stepping
+from remote_tune.models.operators.stepping import index_in
+from remote_tune.schedules.bounds import ceil_div
+from remote_tune.schedules.limits import Limits
+
+MAX_COMPARISONS = 1 << 15  # by one work-item in one launch, or one round's if that is more
+COMPARISON_OPERATIONS = 24
+
+
+def suppress(
+    g: GraphBuilder,
+    boxes: Value,
+    scores: Value,
+    most: int,
+    overlap: Value,
+    least_score: Value,
+    inclusive: bool = False,
+    sigma: float = 0.0,
+) -> tuple[Value, Value]:
+    """The boxes that are taken, best first and padded with -1, and their scores, padded with 0.
+
+    Boxes are [batch, count, 4], as two opposite corners, and scores [batch, classes, count]. Both
+    results are [batch, classes, most]. A box needs more than `least_score`. It is dropped if its
+    intersection over union with a taken one passes `overlap`, or if `inclusive`, reaches it. With
+    a `sigma`, lesser overlaps lower its score.
+    """
+    batch, classes, count = scores.shape
+    if boxes.shape != (batch, count, 4) or most < 0:
+        raise Unsupported("its boxes, scores and limit do not fit together")
+    shape = (batch, classes, rounds := min(most, count))
+
+    def emit(
+        builder: ProgramBuilder, limits: Limits, given: Sequence[Tensor], made: Sequence[Tensor]
+    ) -> None:
+        search = _Search(builder, given, made, inclusive, sigma)
+        run = min(rounds, max(MAX_COMPARISONS // count, 1)) if limits.opencl else rounds
+
+        def write(k: KernelWriter, step: Expr, indices: Sequence[Expr]) -> None:
+            for n in k.range(k.min(run, rounds - step * run)):
+                search.take(k, indices[0], step * run + n)
+
+        grid, size = (batch * classes,), batch * classes * count
+        stepping.repeat(builder, "candidates", 1, [stepping.Stage(grid, size, search.start)])
+        stage = stepping.Stage(grid, size * run * COMPARISON_OPERATIONS, write)
+        stepping.repeat(builder, "suppress", ceil_div(rounds, run), [stage])
+
+    if 0 in shape:
+        taken, marks = (g.constant(np.zeros(shape, dtype)) for dtype in ("int32", "float32"))
+    else:
+        inputs = [g.cast(x, "float32") for x in (boxes, scores, overlap, least_score)]
+        taken, marks = g.procedure(emit, inputs, [(shape, "int32"), (shape, "float32")])
+    rest = [(0, 0), (0, 0), (0, most - rounds)]
+    taken = shapes.pad(g, taken, rest, fill=g.constant(-1, "int32"))
+    return taken, g.cast(shapes.pad(g, marks, rest), scores.dtype)
+
+
+class _Search:
+    """Each class of each batch is a row, with a list of the boxes that are still in play."""
+
+    def __init__(
+        self,
+        builder: ProgramBuilder,
+        given: Sequence[Tensor],
+        made: Sequence[Tensor],
+        inclusive: bool,
+        sigma: float,
+    ) -> None:
+        self._boxes, self._scores, self._overlap, self._least = given
+        self._taken, self._taken_scores = made
+        self._inclusive, self._sigma = inclusive, sigma
+        batch, self._classes, self._count = self._scores.shape
+        self._listed = builder.scratch("listed", self._scores.size, "int32")
+        self._marks = builder.scratch("marks", self._scores.size, "float32")
+        self._lengths = builder.scratch("lengths", batch * self._classes, "int32")
+
+    def start(self, k: KernelWriter, _: Expr, indices: Sequence[Expr]) -> None:
+        (row,), least, length = indices, k.load(self._least, 0), k.register(constant(0, "int32"))
+        for n in k.range(self._count):
+            score = k.load(self._scores, row * self._count + n)
+            with k.when(score > least):
+                self._append(k, row, length, cast(n, "int32"), score)
+        k.store(self._lengths, row, length.value)
+
+    def take(self, k: KernelWriter, row: Expr, number: Expr) -> None:
+        first, length = row * self._count, k.load(self._lengths, row, 1, "int32")
+        best, top = k.register(constant(-1, "int32")), k.register(k.constant(0))
+        for n in k.range(index_in(length, self._count + 1)):
+            score = k.load(self._marks, first + k.min(n, self._count - 1))
+            with k.when((score > top.value) | (n < 1)):
+                k.assign(best, k.load(self._listed, first + k.min(n, self._count - 1), 1, "int32"))
+                k.assign(top, score)
+        chosen, place = k.let(best.value), row * self._taken.shape[2] + number
+        k.store(self._taken, place, chosen)
+        k.store(self._taken_scores, place, top.value)
+        box, left = self._box(k, row, chosen), k.register(constant(0, "int32"))
+        limit, least = k.load(self._overlap, 0), k.load(self._least, 0)
+        for n in k.range(index_in(length, self._count + 1)):
+            own = k.load(self._listed, first + k.min(n, self._count - 1), 1, "int32")
+            score = k.load(self._marks, first + k.min(n, self._count - 1))
+            share = k.let(_shared(box, self._box(k, row, own)))
+            if self._sigma > 0:
+                score = k.let(score * exp(share * share * (-0.5 / self._sigma)))
+            is_dropped = share >= limit if self._inclusive else share > limit
+            with k.when(~(is_dropped | equal(own, chosen)) & (score > least)):
+                self._append(k, row, left, own, score)
+        k.store(self._lengths, row, left.value)
+
+    def _append(self, k: KernelWriter, row: Expr, length: Register, box: Expr, score: Node) -> None:
+        place = row * self._count + k.let(index_in(length.value, self._count))
+        k.store(self._listed, place, box)
+        k.store(self._marks, place, score)
+        k.assign(length, length.value + 1)
+
+    def _box(self, k: KernelWriter, row: Expr, number: Node) -> list[Expr]:
+        """Its least coordinates, its greatest, and its area."""
+        start = (row // self._classes * self._count + index_in(number, self._count)) * 4
+        a, b, c, d = (k.load(self._boxes, start + n) for n in range(4))
+        parts = minimum(a, c), minimum(b, d), maximum(a, c), maximum(b, d)
+        return [k.let(x) for x in (*parts, absolute(c - a) * absolute(d - b))]
+
+
+def _shared(a: Sequence[Node], b: Sequence[Node]) -> Expr:
+    """The intersection over the union."""
+    down, across = (maximum(minimum(a[n + 2], b[n + 2]) - maximum(a[n], b[n]), 0) for n in (0, 1))
+    both = down * across
+    return select((a[4] > 0) & (b[4] > 0), both / (a[4] + b[4] - both), 0)
