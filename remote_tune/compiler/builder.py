@@ -87,8 +87,7 @@ class ProgramBuilder:
         """`operations` is a rough count, by which a long launch is sliced for the watchdog."""
         if self.device.cpu:
             threads = self.threads if operations >= MIN_SHARED_OPERATIONS else 1
-            # Few CPUs can compute in half precision, and none of ours faster than it converts.
-            writer = CpuWriter(self.device, dtype.replace("float16", "float32"), threads)
+            writer = CpuWriter(self.device, dtype, threads)
             yield writer
             self._add_cpu(stem, writer.function(), setup)
         else:

@@ -10,6 +10,7 @@ from remote_tune.expressions.nodes import Expr, Node
 from remote_tune.models.layers import Layer, TunedLayer
 from remote_tune.models.model import Model
 from remote_tune.models.operations import Value
+from remote_tune.schedules.template import Tensors
 
 
 class Placement:
@@ -30,9 +31,11 @@ class Placement:
     def has_work(self, layer: Layer) -> bool:
         return True
 
-    def operands(self, layer: TunedLayer) -> dict[str, Tensor]:
+    def operands(self, layer: TunedLayer) -> Tensors:
         values = {**layer.operands, "output": layer.output}
-        return {name: dataclasses.replace(self[x], hint=name) for name, x in values.items()}
+        return Tensors(
+            {name: dataclasses.replace(self[x], hint=name) for name, x in values.items()}
+        )
 
     def formula(self, formula: Formula) -> Formula:
         def rule(node: Node) -> Expr:

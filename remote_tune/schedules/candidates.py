@@ -13,7 +13,7 @@ from remote_tune.protocol.errors import Error
 from remote_tune.protocol.program import Program
 from remote_tune.schedules.limits import Limits, Target
 from remote_tune.schedules.registry import TEMPLATES
-from remote_tune.schedules.template import Template
+from remote_tune.schedules.template import Template, Tensors
 from remote_tune.search.space import Config, Space
 from remote_tune.workloads.base import Workload
 from remote_tune.workloads.kernel import GROUP_NAMES, OpenCLKernel
@@ -56,7 +56,7 @@ class Candidate:
 
     def emit(self) -> ProgramBuilder:
         builder = ProgramBuilder(self.target.device, self.target.threads)
-        tensors = {t.name: builder.declare(t, t.name) for t in self.workload.tensors}
+        tensors = Tensors({t.name: builder.declare(t, t.name) for t in self.workload.tensors})
         limits = limits_for(self.workload, self.target)
         self.template.emit(builder, self.workload, limits, self.config, tensors)
         return builder

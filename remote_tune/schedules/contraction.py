@@ -11,12 +11,16 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from remote_tune.compiler.builder import ProgramBuilder
 from remote_tune.compiler.kernel import KernelWriter, Register
 from remote_tune.compiler.tensor import Tensor, floor_power_of_two, pieces
-from remote_tune.expressions.nodes import Expr, splat
+from remote_tune.expressions.nodes import Expr
 from remote_tune.schedules.bounds import ceil_div
-from remote_tune.schedules.output import Output
+from remote_tune.schedules.epilogue import Epilogue
+from remote_tune.schedules.microkernels import MicroKernel
+from remote_tune.workloads.numerics import Numerics
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,7 @@ def volume(axes: Iterable[Axis]) -> int:
 
 
 @dataclass(frozen=True)
-class Place:
+class Offsets:
     """An offset into each tensor."""
 
     a: Expr = 0
@@ -57,11 +61,13 @@ class Place:
     out: Expr = 0
     bias: Expr = 0
 
-    def moved(self, axis: Axis, steps: Expr) -> "Place":
+    def moved(self, axis: Axis, steps: Expr) -> "Offsets":
         here = (self.a, self.b, self.out, self.bias)
-        return Place(*(x + steps * s if s else x for x, s in zip(here, axis.strides, strict=True)))
+        return Offsets(
+            *(x + steps * s if s else x for x, s in zip(here, axis.strides, strict=True))
+        )
 
-    def at(self, k: KernelWriter, axes: Sequence[Axis], index: Expr) -> "Place":
+    def at(self, k: KernelWriter, axes: Sequence[Axis], index: Expr) -> "Offsets":
         place = self
         for axis, digit in zip(axes, k.unravel(index, [x.extent for x in axes]), strict=True):
             place = place.moved(axis, digit)
@@ -132,16 +138,27 @@ def copy_panel_row(
 
 
 def pack(
-    builder: ProgramBuilder, c: Contraction, b: Tensor, dtype: str, width: int, lanes: int
+    builder: ProgramBuilder, c: Contraction, b: Tensor, numerics: Numerics, width: int, lanes: int
 ) -> tuple[Contraction, Tensor]:
-    """Add a kernel that copies `b` into panels."""
+    """Copy `b` into panels: here if its values are known, or else with a kernel."""
     packed, size = c.packed(width)
     own = [axis for axis in c.batch if axis.b]
     panels, depth = ceil_div(c.columns.extent, width), volume(c.depth)
-    with builder.kernel("pack", dtype, 4 * size, setup=c.constant) as k:
+    if (values := builder.known(b)) is not None:
+        axes = [*own, *c.depth, c.columns]
+        flat = np.ascontiguousarray(values, numerics.stored).reshape(-1)[b.offset :]
+        strides = [axis.b * flat.itemsize for axis in axes]
+        source = np.lib.stride_tricks.as_strided(flat, [axis.extent for axis in axes], strides)
+        source = source.reshape(volume(own), depth, -1)
+        whole = np.zeros((volume(own), panels, depth, width), numerics.multiplied)
+        for panel in range(panels):
+            part = source[..., panel * width : (panel + 1) * width]
+            whole[:, panel, :, : part.shape[-1]] = part
+        return packed, builder.constant("packed", whole.reshape(-1))
+    with builder.kernel("pack", numerics.multiplied, 4 * size, setup=c.constant) as k:
         target = builder.scratch("packed", size, k.dtype)
         for step, panel, batch in k.grid(depth, panels, volume(own)):
-            place = Place().at(k, own, batch).at(k, c.depth, step).moved(c.columns, panel * width)
+            place = Offsets().at(k, own, batch).at(k, c.depth, step).moved(c.columns, panel * width)
             origin, index = k.let(place.b), k.let(((batch * panels + panel) * depth + step) * width)
             for valid in panel_cases(k, panel * width, width, c.columns.extent):
                 copy_panel_row(k, b, origin, c.columns.b, target, index, valid, lanes)
@@ -150,26 +167,26 @@ def pack(
 
 def unrolled(
     k: KernelWriter, axes: Sequence[Axis], most: int
-) -> Iterator[tuple[Place, list[Place]]]:
+) -> Iterator[tuple[Offsets, list[Offsets]]]:
     """Loop over the axes in blocks of up to `most` steps. Yields a block's start and its steps."""
-    outer, steps = list(axes), [Place()]
+    outer, steps = list(axes), [Offsets()]
     while outer and outer[-1].extent * len(steps) <= most:
         axis = outer.pop()
         steps = [step.moved(axis, i) for i in range(axis.extent) for step in steps]
     if not outer:
-        yield Place(), steps
+        yield Offsets(), steps
         return
     axis, factor = outer.pop(), max(1, most // len(steps))
     blocks, left = divmod(axis.extent, factor)
     inner = [step.moved(axis, i) for i in range(factor) for step in steps]
-    for start in _nest(k, outer, Place()):
+    for start in _nest(k, outer, Offsets()):
         for block in k.range(blocks):
             yield start.moved(axis, block * factor), inner
         if left:
             yield start.moved(axis, blocks * factor), inner[: left * len(steps)]
 
 
-def _nest(k: KernelWriter, axes: Sequence[Axis], start: Place) -> Iterator[Place]:
+def _nest(k: KernelWriter, axes: Sequence[Axis], start: Offsets) -> Iterator[Offsets]:
     if not axes:
         yield start
         return
@@ -231,7 +248,10 @@ class RowRun:
 class Tile:
     """Rows by vectors of sums, held in registers."""
 
-    def __init__(self, k: KernelWriter, rows: int, valid: int, lanes: int) -> None:
+    def __init__(
+        self, k: KernelWriter, micro: MicroKernel, rows: int, valid: int, lanes: int
+    ) -> None:
+        self._micro = micro
         self._k, self.lanes, self.valid = k, lanes, valid
         self.sums: list[list[Register]] = [
             k.registers(len(self.starts), lanes) for _ in range(rows)
@@ -242,12 +262,12 @@ class Tile:
         """The first column of each vector in use. `valid` may be lowered for a short last tile."""
         return range(0, self.valid, self.lanes)
 
-    def begin(self, output: Output, biases: Sequence[Expr], stride: int) -> None:
+    def begin(self, epilogue: Epilogue, biases: Sequence[Expr], stride: int) -> None:
         """Start from the bias. `biases` has an index for each row, or one for all."""
         k = self._k
         for vector, start in enumerate(self.starts):
             values = [
-                output.initial(k, index + start * stride, self.lanes, self.valid - start, stride)
+                epilogue.initial(k, index + start * stride, self.lanes, self.valid - start, stride)
                 for index in biases
             ]
             for row, sums in enumerate(self.sums):
@@ -279,17 +299,21 @@ class Tile:
             for step in steps:
                 vectors = [self._vector(panel, origin + (step.b + x), x) for x in self.starts]
                 for sums, (reader, offset) in zip(self.sums, rows, strict=True):
-                    scalar = splat(reader[offset + step.a], self.lanes)
+                    scalar = reader[offset + step.a]
                     for register, vector in zip(sums, vectors, strict=False):
-                        k.assign(register, scalar * vector + register.value)
+                        k.assign(register, self._micro.multiply_add(register.value, scalar, vector))
 
-    def finish(self, output: Output, c: Contraction, index: Expr, rows: Sequence[int]) -> None:
+    def finish(
+        self, epilogue: Epilogue, c: Contraction, index: Expr, column: Expr, rows: Sequence[int]
+    ) -> None:
         """Store some consecutive rows, the first of them at `index`."""
         for vector, start in enumerate(self.starts):
             values = [self.sums[row][vector].value for row in rows]
             valid = min(self.lanes, self.valid - start)
             first = index + start * c.columns.out
-            output.store_rows(self._k, first, values, valid, c.rows[-1].out, c.columns.out)
+            epilogue.store_rows(
+                self._k, first, values, valid, c.rows[-1].out, c.columns.out, column + start
+            )
 
     def _vector(self, panel: Panel, index: Expr, start: int) -> Expr:
         if panel.padded or self.valid - start >= self.lanes:

@@ -21,8 +21,18 @@ class DirectConv2d(TiledTemplate):
         return isinstance(workload, Conv2d)
 
     def contraction(self, conv: Conv2d) -> Contraction:
+        return self._over(conv, strides_of(conv.layout, staging.padded_sizes(conv)))
+
+    def placed(self, conv: Conv2d, a: Tensor) -> Contraction:
+        return (
+            self.contraction(conv)
+            if a.is_dense
+            else self._over(conv, staging.input_strides(conv, a))
+        )
+
+    def _over(self, conv: Conv2d, x: dict[str, int]) -> Contraction:
         kernel, sizes = conv.weight_sizes, conv.output_sizes
-        x, out = strides_of(conv.layout, staging.padded_sizes(conv)), strides_of(conv.layout, sizes)
+        out = strides_of(conv.layout, sizes)
         w, width = strides_of(conv.weight_layout, kernel), kernel["o"] // conv.groups
         images = Axis(sizes["n"], a=x["n"], out=out["n"])
         groups = Axis(conv.groups, kernel["i"] * x["c"], width * w["o"], width * out["c"], width)

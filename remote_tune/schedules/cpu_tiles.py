@@ -2,31 +2,36 @@
 
 import dataclasses
 
-import numpy as np
-
 from remote_tune.compiler.builder import ProgramBuilder
 from remote_tune.compiler.kernel import KernelWriter
 from remote_tune.compiler.tensor import Tensor
 from remote_tune.expressions.nodes import Expr
 from remote_tune.schedules import contraction
 from remote_tune.schedules.bounds import bound_tiles, ceil_div, divisors
-from remote_tune.schedules.contraction import Contraction, Panel, Place, RowRun, Tile, volume
+from remote_tune.schedules.contraction import Contraction, Offsets, Panel, RowRun, Tile, volume
+from remote_tune.schedules.cpu_cost import cycles
+from remote_tune.schedules.epilogue import Epilogue
 from remote_tune.schedules.limits import Limits
-from remote_tune.schedules.output import Output
-from remote_tune.search.space import Column, Config, Space
+from remote_tune.schedules.microkernels import MicroKernel
+from remote_tune.search.space import Config, Space
 
-L1_BYTES, L2_BYTES = 32 << 10, 512 << 10  # typical of these boards; only the prior uses them
-LINE_BYTES = 64
-MAX_PRIVATE_BYTES = 4 << 20
-MAX_UNROLLED_VECTORS = 224
+MAX_TILE_ROWS, MAX_TILE_VECTORS = 16, 8  # a larger side leaves the other too short to reuse loads
+PIPELINE_SUMS = 7  # about what two multiply-add units of latency 4 have in flight
+MAX_UNROLLED_VECTORS = 224  # multiply-adds in one turn; more only slows the compiler
+BLOCK_COUNTS = {1, 2, 4, 8, 16, 32, 64, 128}
+ROW_BLOCK_COUNTS_LEFT_OUT = {8, 32, 64, 128}  # each block of rows reads all of `b` again
+MAX_DEPTH_BLOCKS, DEPTH_BLOCK_CHOICES = 256, 5
+# Steps in a block of depth. Each block saves and reloads its sums, which few rows make cheap.
+FEW_ROWS, MIN_DEPTH_OF_FEW_ROWS, MIN_DEPTH = 8, 8, 96
+MAX_PRIVATE_BYTES = 4 << 20  # no board's cache holds more for one thread
 
 
 def add_knobs(space: Space, c: Contraction, limits: Limits) -> None:
     """Adds the feature `cycles` too: an estimate, for the template to make its prior from."""
     rows, columns, depth, lanes = volume(c.rows), c.columns.extent, volume(c.depth), limits.lanes
     narrowest = min(lanes, 1 << (columns - 1).bit_length(), 1 << limits.max_split.bit_length() - 1)
-    space.knob("tile_rows", range(1, 17))
-    space.knob("tile_columns", [narrowest, *range(lanes, 8 * lanes + 1, lanes)])
+    space.knob("tile_rows", range(1, MAX_TILE_ROWS + 1))
+    space.knob("tile_columns", [narrowest, *range(lanes, MAX_TILE_VECTORS * lanes + 1, lanes)])
     padded_columns = ceil_div(columns, narrowest) * narrowest
     bound_tiles(space, limits, {"tile_rows": rows, "tile_columns": padded_columns})
     space.feature("vectors", lambda tile_columns: ceil_div(tile_columns, lanes))
@@ -40,7 +45,7 @@ def add_knobs(space: Space, c: Contraction, limits: Limits) -> None:
     space.bound(
         "fills the pipeline",
         "a tile with few sums waits for its own multiply-adds",
-        lambda sums: 2 * sums >= min(fullest, 14),
+        lambda sums: 2 * sums >= min(fullest, 2 * PIPELINE_SUMS),
     )
     space.knob("unroll", contraction.unroll_choices(c.depth))
     space.bound(
@@ -51,10 +56,10 @@ def add_knobs(space: Space, c: Contraction, limits: Limits) -> None:
     space.knob("pack", [1] if c.constant or not c.can_read_in_place else [0, 1])
     space.feature("panels", lambda tile_columns: ceil_div(columns, tile_columns))
     space.feature("row_tiles", lambda tile_rows: ceil_div(rows, tile_rows))
-    counts = {1, 2, 4, 8, 16, 32, 64, 128, limits.threads, 2 * limits.threads}
+    counts = {*BLOCK_COUNTS, limits.threads, 2 * limits.threads}
     space.knob("column_blocks", {*counts, *space.columns["panels"].tolist()})
     space.feature("block_panels", lambda panels, column_blocks: ceil_div(panels, column_blocks))
-    space.knob("row_blocks", counts - {64, 128, 32, 8})
+    space.knob("row_blocks", counts - ROW_BLOCK_COUNTS_LEFT_OUT)
     space.feature("block_tiles", lambda row_tiles, row_blocks: ceil_div(row_tiles, row_blocks))
     space.bound(
         "no empty block",
@@ -65,8 +70,12 @@ def add_knobs(space: Space, c: Contraction, limits: Limits) -> None:
         ),
     )
     outer = c.depth[0].extent
-    splits = [n for n in divisors(outer, 256) if depth // n >= (8 if rows < 8 else 96)]
-    space.knob("depth_blocks", {1, *splits[:: ceil_div(len(splits), 5) or 1], *splits[-1:]})
+    least = MIN_DEPTH_OF_FEW_ROWS if rows < FEW_ROWS else MIN_DEPTH
+    splits = [n for n in divisors(outer, MAX_DEPTH_BLOCKS) if depth // n >= least]
+    space.knob(
+        "depth_blocks",
+        {1, *splits[:: ceil_div(len(splits), DEPTH_BLOCK_CHOICES) or 1], *splits[-1:]},
+    )
     size = limits.itemsize
     space.feature(
         "b_block_bytes",
@@ -88,50 +97,7 @@ def add_knobs(space: Space, c: Contraction, limits: Limits) -> None:
         "a thread's own copies would be larger than any of these boards' caches",
         private <= max(MAX_PRIVATE_BYTES, private.min()),
     )
-    space.columns["cycles"] = _cycles(space.columns, c, limits)
-
-
-def _cycles(x: dict[str, Column], c: Contraction, limits: Limits) -> Column:
-    """A rough model of a core with two multiply-add units and two load ports."""
-    rows, columns, depth = volume(c.rows), c.columns.extent, volume(c.depth)
-    lanes, size, batches = limits.lanes, limits.itemsize, volume(c.batch)
-
-    def step(vectors: Column) -> Column:
-        sums, loads = vectors * x["tile_rows"], vectors + x["tile_rows"]
-        busiest = np.maximum(np.maximum(sums, 1.25 * loads) / 2, 4.5)
-        return (busiest + 0.05 * loads + 0.4 / np.minimum(x["unroll"], 4)) * (vectors > 0)
-
-    whole, tail = np.divmod(columns, x["tile_columns"])
-    cycles = x["row_tiles"] * depth * (whole * step(x["vectors"]) + step(ceil_div(tail, lanes)))
-    store = 1.0 if c.columns.out == 1 else 4.0 * ceil_div(x["tile_rows"], 4) * 4 / x["tile_rows"]
-    cycles += x["row_tiles"] * x["panels"] * (12 + 2 * x["sums"]) * x["depth_blocks"]
-    cycles += rows * columns / lanes * store
-    if len(c.rows) > 1:  # each row then needs an address register, and x86 has few
-        cycles *= 1 + 0.04 * np.maximum(x["tile_rows"] - (7 if limits.registers == 16 else 12), 0)
-
-    # Where LLVM's Arm back ends are seen to spill.
-    if limits.arch == "armv7":
-        cycles *= 1 + 0.4 * ((x["unroll"] > 1) | (x["sums"] + x["vectors"] > 12))
-    elif limits.arch == "aarch64":
-        cycles *= 1 + 0.2 * (x["unroll"] > (4 if len(c.depth) == 1 else 1))
-    if limits.arch != "x86_64" and len(c.rows) > 1:  # a tile across lines adds for each load
-        cycles *= 1 + 0.2 * (c.rows[-1].extent % x["tile_rows"] > 0)
-
-    a_bytes, b_bytes = size * rows * c.depth[0].extent, size * columns * depth
-    sliver = size * x["tile_rows"] * depth / x["depth_blocks"]
-    if c.depth[-1].a * size >= LINE_BYTES:  # each step then brings in a line or two of its own
-        cycles *= 1 + 0.25 * (1.5 * LINE_BYTES * depth / x["depth_blocks"] > L1_BYTES / 2)
-    cycles *= 1 + 0.05 * (sliver > L1_BYTES / 2) + 0.02 * (x["b_block_bytes"] > L1_BYTES / 2)
-    cycles *= 1 + 0.12 * (x["b_block_bytes"] + x["partial_bytes"] > L2_BYTES * 0.6) * (rows > 8)
-    far = np.where(a_bytes / x["row_blocks"] > L2_BYTES / 2, 48, 128)
-    cycles += a_bytes * x["column_blocks"] / far + b_bytes * x["row_blocks"] / 24
-    if not c.constant:
-        copy = b_bytes / 24 * (1 if c.can_read_in_place else 6)
-        strided = 1 + 0.3 * (depth / x["depth_blocks"] > 64)
-        cycles = np.where(x["pack"], cycles + copy * x["row_blocks"], cycles * strided)
-    tasks = batches * x["row_blocks"] * x["column_blocks"]
-    uneven = x["block_panels"] * x["column_blocks"] / x["panels"] if limits.threads > 1 else 1
-    return cycles * batches * uneven * ceil_div(tasks, limits.threads) / tasks
+    space.columns["cycles"] = cycles(space.columns, c, limits)
 
 
 def describe(config: Config, rows: str, columns: str) -> str:
@@ -151,16 +117,18 @@ def emit(
     config: Config,
     a: Tensor,
     b: Tensor,
-    output: Output,
+    epilogue: Epilogue,
 ) -> None:
     width = config["tile_columns"]
     lanes = contraction.vector_lanes(width, limits.lanes)
     if c.constant:
-        c, b = contraction.pack(builder, c, b, a.dtype, width, lanes)
-    with builder.kernel(stem, a.dtype, 2 * c.products) as k:
+        c, b = contraction.pack(builder, c, b, limits.numerics, width, lanes)
+    with builder.kernel(stem, limits.dtype, 2 * c.products) as k:
         blocks = config["column_blocks"], config["row_blocks"], volume(c.batch)
         for column_block, row_block, batch in k.grid(*blocks):
-            _Block(k, c, config, lanes, column_block, row_block).emit(batch, a, b, output)
+            _Block(k, c, config, limits.microkernel, lanes, column_block, row_block).emit(
+                batch, a, b, epilogue
+            )
 
 
 class _Block:
@@ -171,11 +139,12 @@ class _Block:
         k: KernelWriter,
         c: Contraction,
         config: Config,
+        micro: MicroKernel,
         lanes: int,
         column_block: Expr,
         row_block: Expr,
     ) -> None:
-        self.k, self.c, self.config, self.lanes = k, c, config, lanes
+        self.k, self.c, self.config, self.micro, self.lanes = k, c, config, micro, lanes
         self.height, self.width = config["tile_rows"], config["tile_columns"]
         panels, tiles = (
             ceil_div(c.columns.extent, self.width),
@@ -192,7 +161,7 @@ class _Block:
         first = self.k.let(block * most)
         return first, most if total % most == 0 else self.k.let(self.k.min(total - first, most))
 
-    def emit(self, batch: Expr, a: Tensor, b: Tensor, output: Output) -> None:
+    def emit(self, batch: Expr, a: Tensor, b: Tensor, epilogue: Epilogue) -> None:
         k, c, parts = self.k, self.c, self.config["depth_blocks"]
         area = self.height * self.width
         partial = (
@@ -202,7 +171,7 @@ class _Block:
         panel_size = volume(self.depth) * self.width
         panels = k.private("panels", self.most_panels * panel_size) if packs_here else b
         depth = dataclasses.replace(c, depth=self.depth).packed(self.width)[0].depth
-        origin = Place().at(k, c.batch, batch)
+        origin = Offsets().at(k, c.batch, batch)
         for part in k.range(parts):
             start = origin.moved(c.depth[0], part * self.depth[0].extent)
             if packs_here:
@@ -222,28 +191,28 @@ class _Block:
                     panel = Panel(panels, k.let(first), bool(self.config["pack"]))
                     slot = k.let((number * self.most_panels + index) * area)
                     for valid in contraction.panel_cases(k, column, self.width, c.columns.extent):
-                        tile = Tile(k, self.height, valid, self.lanes)
+                        tile = Tile(k, self.micro, self.height, valid, self.lanes)
                         for is_first in k.cases(part < 1):
                             if is_first:
-                                tile.begin(output, self._biases(here), c.columns.bias)
+                                tile.begin(epilogue, self._biases(here), c.columns.bias)
                             else:
                                 self._move_sums(tile, partial, slot, save=False)
                         axes = depth if packs_here else self.depth
                         tile.accumulate(a, runs, panel, axes, self.config["unroll"])
                         for is_last in k.cases(part >= parts - 1):
                             if is_last:
-                                tile.finish(output, c, k.let(here.out), range(self.height))
+                                tile.finish(epilogue, c, here.out, here.bias, range(self.height))
                             else:
                                 self._move_sums(tile, partial, slot, save=True)
 
-    def _rows(self, start: Place, row: Expr) -> list[RowRun]:
+    def _rows(self, start: Offsets, row: Expr) -> list[RowRun]:
         k, rows = self.k, self.c.rows
         if len(rows) == 1 or rows[-1].extent % self.height == 0:
             offsets = [number * rows[-1].a for number in range(self.height)]
             return [RowRun(k.let(start.at(k, rows, row).a), offsets)]
         return [RowRun(k.let(start.at(k, rows, row + n).a), [0]) for n in range(self.height)]
 
-    def _biases(self, here: Place) -> list[Expr]:
+    def _biases(self, here: Offsets) -> list[Expr]:
         stride = self.c.rows[-1].bias
         return [here.bias + row * stride for row in range(self.height if stride else 1)]
 
@@ -256,7 +225,7 @@ class _Block:
                 else:
                     self.k.assign(register, self.k.load(partial, index, self.lanes))
 
-    def _pack(self, b: Tensor, start: Place, panels: Tensor) -> None:
+    def _pack(self, b: Tensor, start: Offsets, panels: Tensor) -> None:
         k, c, steps = self.k, self.c, volume(self.depth)
         # Whichever loop walks `b` in order goes inside.
         counts = (steps, self.panels) if c.can_read_in_place else (self.panels, steps)

@@ -9,8 +9,8 @@ from remote_tune.expressions.nodes import Expr, splat
 from remote_tune.protocol.devices import Kind
 from remote_tune.schedules import bounds, staging
 from remote_tune.schedules.bounds import ceil_div
+from remote_tune.schedules.epilogue import Epilogue
 from remote_tune.schedules.limits import Limits
-from remote_tune.schedules.output import Output
 from remote_tune.schedules.template import Template, Tensors
 from remote_tune.schedules.tiled import add_prior
 from remote_tune.search.space import Config, Space
@@ -104,8 +104,8 @@ class Depthwise(Template):
         sizes, height, width = conv.output_sizes, config["tile_lines"], config["tile_rows"]
         across, down = ceil_div(sizes["w"], width), ceil_div(sizes["h"], height)
         group, lanes = bounds.group_of(config), config["tile_columns"]
-        with builder.kernel(self.name, conv.dtype, conv.flops) as k:
-            tile = _Tile(k, conv, config, tensors)
+        with builder.kernel(self.name, limits.dtype, conv.flops) as k:
+            tile = _Tile(k, conv, config, tensors, Epilogue.of(conv, limits, tensors))
             if conv.layout == "nhwc":
                 grid = sizes["c"] // lanes, across * down, sizes["n"]
                 for vector, place, image in k.grid(*grid, group=group):
@@ -125,12 +125,14 @@ class Depthwise(Template):
 
 
 class _Tile:
-    def __init__(self, k: KernelWriter, conv: Conv2d, config: Config, tensors: Tensors) -> None:
+    def __init__(
+        self, k: KernelWriter, conv: Conv2d, config: Config, tensors: Tensors, epilogue: Epilogue
+    ) -> None:
         self.k, self.conv, self.tensors = k, conv, tensors
         self.height, self.width = config["tile_lines"], config["tile_rows"]
         self.by_row = conv.layout == "nchw"
         self.lanes = self.width if self.by_row else config["tile_columns"]
-        self.output = Output.of(conv, tensors)
+        self.epilogue = epilogue
         taps = (conv.weight_sizes["w"] - 1) * conv.dilation[1]
         self._reach = (self.width - 1) * conv.stride[1] + taps  # from its first column to its last
 
@@ -139,7 +141,7 @@ class _Tile:
         sums = [
             k.registers(1 if self.by_row else self.width, self.lanes) for _ in range(self.height)
         ]
-        first = self.output.initial(k, channel, self.lanes, self.lanes, 0 if self.by_row else 1)
+        first = self.epilogue.initial(k, channel, self.lanes, self.lanes, 0 if self.by_row else 1)
         for register in (register for row in sums for register in row):
             k.assign(register, first)
         out, sizes = strides_of(conv.layout, conv.output_sizes), conv.output_sizes
@@ -155,8 +157,8 @@ class _Tile:
                 with k.when(line < sizes["h"] if may_be_past else True):
                     for column, register in enumerate(row[:valid]):
                         place = index + line * out["h"] + column * out["w"]
-                        self.output.store(
-                            k, place, register.value, valid if self.by_row else self.lanes
+                        self.epilogue.store(
+                            k, place, register.value, valid if self.by_row else self.lanes, channel
                         )
 
     def _border_tiles(self) -> list[int]:
@@ -186,7 +188,10 @@ class _Tile:
     ) -> None:
         k, conv = self.k, self.conv
         sizes, kernel = conv.input_sizes, conv.weight_sizes
-        strides, w = strides_of(conv.layout, sizes), strides_of(conv.weight_layout, kernel)
+        strides, w = (
+            staging.input_strides(conv, self.tensors["input"]),
+            strides_of(conv.weight_layout, kernel),
+        )
         (down, across), (line_gap, gap) = conv.stride, conv.dilation
         left = (x if known is None else known) * (self.width * across) - conv.pad[1]
         origin = k.let(image * strides["n"] + channel * strides["c"] + left * strides["w"])

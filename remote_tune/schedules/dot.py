@@ -9,10 +9,10 @@ from remote_tune.expressions.nodes import Expr
 from remote_tune.protocol.devices import Kind
 from remote_tune.schedules import bounds
 from remote_tune.schedules.bounds import ceil_div
-from remote_tune.schedules.contraction import Contraction, Place, panel_cases, volume
+from remote_tune.schedules.contraction import Contraction, Offsets, panel_cases, volume
+from remote_tune.schedules.epilogue import Epilogue
 from remote_tune.schedules.limits import Limits
 from remote_tune.schedules.matmul import matmul_contraction
-from remote_tune.schedules.output import Output
 from remote_tune.schedules.template import Template, Tensors
 from remote_tune.schedules.tiled import add_prior
 from remote_tune.search.space import Config, Space
@@ -82,30 +82,37 @@ class DotProducts(Template):
         config: Config,
         tensors: Tensors,
     ) -> None:
-        c, output = matmul_contraction(workload), Output.of(workload, tensors)
+        c, epilogue = matmul_contraction(workload), Epilogue.of(workload, limits, tensors)
         height, width, rows = config["tile_rows"], config["tile_columns"], c.rows[0]
         counts = ceil_div(c.columns.extent, width), ceil_div(rows.extent, height), volume(c.batch)
-        with builder.kernel(self.name, workload.dtype, workload.flops) as k:
+        with builder.kernel(self.name, limits.dtype, workload.flops) as k:
             for x, y, batch in k.grid(*counts, group=bounds.group_of(config)):
-                here = Place().at(k, c.batch, batch).moved(rows, y * height)
+                here = Offsets().at(k, c.batch, batch).moved(rows, y * height)
                 here = here.moved(c.columns, x * width)
                 for row_count in panel_cases(k, y * height, height, rows.extent):
                     for count in panel_cases(k, x * width, width, c.columns.extent):
                         operands = tensors["a"], tensors["b"]
                         _tile(
-                            k, c, here, row_count, count, _lanes(workload, limits), operands, output
+                            k,
+                            c,
+                            here,
+                            row_count,
+                            count,
+                            _lanes(workload, limits),
+                            operands,
+                            epilogue,
                         )
 
 
 def _tile(
     k: KernelWriter,
     c: Contraction,
-    here: Place,
+    here: Offsets,
     height: int,
     width: int,
     lanes: int,
     operands: tuple[Tensor, Tensor],
-    output: Output,
+    epilogue: Epilogue,
 ) -> None:
     sums = [k.registers(width, lanes) for _ in range(height)]
     for register in (register for row in sums for register in row):
@@ -129,5 +136,6 @@ def _tile(
     for number, row in enumerate(sums):
         for column, register in enumerate(row):
             total = k.folded("add", register.value)
-            total = total + output.initial(k, here.bias + column, 1, 1, 1)
-            output.store(k, here.out + (number * c.rows[0].out + column), total, 1)
+            total = total + epilogue.initial(k, here.bias + column, 1, 1, 1)
+            index = here.out + (number * c.rows[0].out + column)
+            epilogue.store(k, index, total, 1, here.bias + column)

@@ -7,6 +7,8 @@ import numpy as np
 from remote_tune.protocol.devices import Device, Kind, OpenCLInfo
 from remote_tune.protocol.errors import UsageError
 from remote_tune.protocol.mali import SAFE_GROUP, Family, Mali, mali_of
+from remote_tune.schedules.microkernels import MicroKernel, cpu_microkernel, opencl_microkernel
+from remote_tune.workloads.numerics import Numerics
 
 MALI_MAX_SPLIT = 16
 MAX_USEFUL_GROUP = 256
@@ -30,15 +32,31 @@ class Target:
 class Limits:
     kind: Kind
     threads: int  # CPU threads, or OpenCL compute units
-    lanes: int  # in one vector
-    registers: int  # vector registers; 0 on a GPU, where they are shared among threads
-    itemsize: int  # of the type that is computed in
+    microkernel: MicroKernel
+    numerics: Numerics
     max_split: int
     max_outputs: int
     legal_group: int = 1
     opencl: OpenCLInfo | None = None
     mali: Mali | None = None
     arch: str = ""  # of a CPU
+
+    @property
+    def lanes(self) -> int:
+        return self.microkernel.lanes
+
+    @property
+    def registers(self) -> int:
+        return self.microkernel.registers
+
+    @property
+    def dtype(self) -> str:
+        """The type that kernels compute in."""
+        return self.numerics.summed
+
+    @property
+    def itemsize(self) -> int:
+        return np.dtype(self.dtype).itemsize
 
     @property
     def max_group(self) -> int:
@@ -52,32 +70,24 @@ class Limits:
     def of(cls, target: Target, dtype: str) -> "Limits":
         device, itemsize = target.device, np.dtype(dtype).itemsize
         if device.cpu:
-            itemsize = max(itemsize, 4)
-            features = device.cpu.features
-            width = 64 if "avx512f" in features else 32 if "avx" in features else 16
-            registers = 32 if width == 64 or device.cpu.arch == "aarch64" else 16
-            lanes = width // itemsize
-            split, outputs = target.max_split or 64, registers * lanes
-            threads, arch = target.threads, device.cpu.arch
-            return cls(Kind.CPU, threads, lanes, registers, itemsize, split, outputs, arch=arch)
+            micro = cpu_microkernel(device.cpu, dtype)
+            bounds = target.max_split or 64, micro.registers * micro.lanes
+            numerics, arch = micro.numerics(dtype), device.cpu.arch
+            return cls(Kind.CPU, target.threads, micro, numerics, *bounds, arch=arch)
 
         info, mali = device.opencl, mali_of(device)
         assert info
         group = info.max_group
         if not target.present or (mali and mali.family is Family.UNKNOWN):
             group = min(group, SAFE_GROUP)
+        micro, split, outputs = opencl_microkernel(dtype, 16, 0), 16, 256 // itemsize
         if mali:
-            lanes, registers, split = 16 // itemsize, 0, MALI_MAX_SPLIT
-            outputs = 128 // itemsize  # half of a thread's registers, on every family
+            split, outputs = MALI_MAX_SPLIT, 128 // itemsize  # half of a thread's registers
             if mali.mesa and mali.family is Family.MIDGARD:
                 outputs //= 2  # Mesa gives a kernel 8 of the 16 registers
-        elif info.is_gpu:
-            lanes, registers, split, outputs = 16 // itemsize, 0, 16, 256 // itemsize
-        else:
-            lanes = min(16, max(1, max(info.float_lanes, 4) * 4 // itemsize))
+        elif not info.is_gpu:
             registers = 16 if info.float_lanes == 8 else 32
-            split, outputs = 64, registers * lanes
-        units, split = info.compute_units, target.max_split or split
-        return cls(
-            Kind.OPENCL, units, lanes, registers, itemsize, split, outputs, group, info, mali
-        )
+            micro = opencl_microkernel(dtype, 4 * max(info.float_lanes, 4), registers)
+            split, outputs = 64, registers * micro.lanes
+        bounds, units = (target.max_split or split, outputs), info.compute_units
+        return cls(Kind.OPENCL, units, micro, micro.numerics(dtype), *bounds, group, info, mali)

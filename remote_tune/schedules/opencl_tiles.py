@@ -11,9 +11,17 @@ from remote_tune.expressions.nodes import Expr
 from remote_tune.protocol.mali import Family
 from remote_tune.schedules import bounds, contraction
 from remote_tune.schedules.bounds import ceil_div
-from remote_tune.schedules.contraction import Axis, Contraction, Panel, Place, RowRun, Tile, volume
+from remote_tune.schedules.contraction import (
+    Axis,
+    Contraction,
+    Offsets,
+    Panel,
+    RowRun,
+    Tile,
+    volume,
+)
+from remote_tune.schedules.epilogue import Epilogue
 from remote_tune.schedules.limits import Limits
-from remote_tune.schedules.output import Output
 from remote_tune.search.space import Column, Config, Space
 
 MAX_UNROLLED_PRODUCTS = 1024
@@ -139,12 +147,12 @@ def emit(
     config: Config,
     a: Tensor,
     b: Tensor,
-    output: Output,
+    epilogue: Epilogue,
 ) -> None:
     height, length, width = (config[f"tile_{axis}"] for axis in ("lines", "rows", "columns"))
     lanes, packed = contraction.vector_lanes(width, limits.lanes), bool(config["pack"])
     if packed:
-        c, b = contraction.pack(builder, c, b, a.dtype, width, lanes)
+        c, b = contraction.pack(builder, c, b, limits.numerics, width, lanes)
     outer, lines, rows = _axes(c)
     counts = [volume(outer), ceil_div(lines.extent, height), ceil_div(rows.extent, length)]
     extents = [math.prod(counts), ceil_div(c.columns.extent, width)]
@@ -152,7 +160,7 @@ def emit(
     load_lanes = 1 if limits.registers else limits.lanes  # a CPU broadcasts from memory for free
     offsets = [row * rows.a for row in range(length)]
 
-    with builder.kernel(stem, a.dtype, 2 * c.products) as k:
+    with builder.kernel(stem, limits.dtype, 2 * c.products) as k:
         for *indices, batch in k.grid(
             *extents[::order], volume(c.batch), group=bounds.group_of(config)
         ):
@@ -162,23 +170,25 @@ def emit(
             line = _start(k, line_tile, height, lines.extent)
             row = _start(k, run_tile, length, rows.extent)
             column = k.let(panel_number * width)
-            here = Place().at(k, c.batch, batch).at(k, outer, image)
+            here = Offsets().at(k, c.batch, batch).at(k, outer, image)
             here = here.moved(lines, line).moved(rows, row).moved(c.columns, column)
             base, index = k.let(here.a), k.let(here.out)
             runs = [RowRun(base + n * lines.a, offsets) for n in range(height)]
             biases = [here.bias + n * rows.bias for n in range(length if rows.bias else 1)]
             panel = Panel(b, k.let(here.b), packed)
-            tile = Tile(k, height * length, min(width, c.columns.extent), lanes)
+            tile = Tile(k, limits.microkernel, height * length, min(width, c.columns.extent), lanes)
             for valid in contraction.panel_cases(k, column, width, c.columns.extent):
                 tile.valid = valid
-                tile.begin(output, biases, c.columns.bias)
+                tile.begin(epilogue, biases, c.columns.bias)
                 tile.accumulate(a, runs, panel, c.depth, config["unroll"], load_lanes)
                 for new in contraction.panel_cases(k, run_tile * length, length, rows.extent):
                     for n in range(height):
                         is_shared = n < -lines.extent % height
                         with k.when(line_tile < counts[1] - 1 if is_shared else True):
                             first = index + (n * lines.out + (length - new) * rows.out)
-                            tile.finish(output, c, first, range((n + 1) * length)[-new:])
+                            tile.finish(
+                                epilogue, c, first, here.bias, range((n + 1) * length)[-new:]
+                            )
 
 
 def _start(k: KernelWriter, number: Expr, size: int, extent: int) -> Expr:

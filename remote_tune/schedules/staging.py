@@ -7,11 +7,13 @@ from remote_tune.compiler.builder import ProgramBuilder
 from remote_tune.compiler.kernel import KernelWriter
 from remote_tune.compiler.lanes import runs
 from remote_tune.compiler.tensor import Tensor, floor_power_of_two, pieces
-from remote_tune.expressions.nodes import Expr
+from remote_tune.expressions.formulas import Formula, read, within
+from remote_tune.expressions.nodes import Expr, select
+from remote_tune.schedules import loops
 from remote_tune.schedules.bounds import ceil_div
 from remote_tune.schedules.contraction import panel_cases
+from remote_tune.schedules.epilogue import Epilogue
 from remote_tune.schedules.limits import Limits
-from remote_tune.schedules.output import Output
 from remote_tune.workloads.conv2d import Conv2d
 
 ROW_MULTIPLE = 4
@@ -41,6 +43,11 @@ def window(
     return k.let(k.shuffle([*vectors, *zeros], picks))
 
 
+def input_strides(conv: Conv2d, source: Tensor) -> dict[str, int]:
+    """In a model, an input may be some of the channels of a wider tensor."""
+    return dict(zip(conv.layout, source.strides, strict=True))
+
+
 def padded_sizes(conv: Conv2d) -> dict[str, int]:
     """Of the buffer that `pad` returns. NCHW rows are lengthened, so that loads stay aligned."""
     sizes = conv.padded_sizes
@@ -54,6 +61,16 @@ def pad(builder: ProgramBuilder, conv: Conv2d, limits: Limits, source: Tensor) -
     if not any(conv.pad):
         return source
     sizes, padded = conv.input_sizes, padded_sizes(conv)
+    if not source.is_dense:
+        target = builder.scratch("padded", [padded[axis] for axis in conv.layout], limits.dtype)
+
+        def element(n: Expr, y: Expr, x: Expr, c: Expr) -> Expr:
+            y, x = y - conv.pad[0], x - conv.pad[1]
+            is_inside = within(y, sizes["h"]) & within(x, sizes["w"])
+            return select(is_inside, read(source, (n, y, x, c)).astype(limits.dtype), 0)
+
+        loops.emit(builder, limits, "pad", Formula.of(target.shape, element), target)
+        return target
     before, after = conv.layout.split("hw")
     planes, inner = (math.prod(sizes[axis] for axis in axes) for axes in (before, after))
     top, left, width, length = (
@@ -63,7 +80,7 @@ def pad(builder: ProgramBuilder, conv: Conv2d, limits: Limits, source: Tensor) -
         padded["w"] * inner,
     )
     total, lanes = planes * padded["h"] * length, limits.lanes
-    with builder.kernel("pad", conv.dtype, 4 * total) as k:
+    with builder.kernel("pad", limits.dtype, 4 * total) as k:
         target = builder.scratch("padded", total, k.dtype)
         # A GPU wants a work-item for each vector. A CPU copies a row with no test inside.
         spread = 1 if limits.registers else ceil_div(length, lanes)
@@ -105,7 +122,7 @@ def subsample(builder: ProgramBuilder, conv: Conv2d, limits: Limits, source: Ten
     sizes, out, (down, across) = conv.input_sizes, conv.output_sizes, conv.stride
     planes, lanes = sizes["n"] * sizes["c"], min(limits.lanes, floor_power_of_two(out["w"]))
     total = planes * out["h"] * out["w"]
-    with builder.kernel("subsample", conv.dtype, 4 * total) as k:
+    with builder.kernel("subsample", limits.dtype, 4 * total) as k:
         target = builder.scratch("sampled", total, k.dtype)
         for x, y, plane in k.grid(ceil_div(out["w"], lanes), out["h"], planes):
             origin = k.let((plane * sizes["h"] + y * down) * sizes["w"] + x * (lanes * across))
@@ -124,8 +141,8 @@ def transpose(
     """Swap the last two axes of a [batch, rows, columns] tensor."""
     (batches, rows, columns), lanes, height = shape, limits.lanes, 4
     # A CPU finishes a cache line of the source before it moves on, or it would fetch it twice.
-    width = max(lanes, 16) if limits.registers else lanes
-    with builder.kernel("transpose", source.dtype, 4 * source.size) as k:
+    width, epilogue = max(lanes, 16) if limits.registers else lanes, Epilogue(target)
+    with builder.kernel("transpose", limits.dtype, 4 * source.size) as k:
         for y, x, batch in k.grid(ceil_div(rows, height), ceil_div(columns, width), batches):
             origin = k.let((batch * rows + y * height) * columns + x * width)
             index = k.let((batch * columns + x * width) * rows + y * height)
@@ -136,4 +153,4 @@ def transpose(
                             k.load(source, origin + (n * columns + start), size)
                             for n in range(count)
                         ]
-                        Output(target).store_rows(k, index + start * rows, block, size, 1, rows)
+                        epilogue.store_rows(k, index + start * rows, block, size, 1, rows)

@@ -6,11 +6,22 @@ from typing import Any
 
 from remote_tune.compiler.builder import ProgramBuilder
 from remote_tune.compiler.tensor import Tensor
+from remote_tune.expressions.formulas import Formula
 from remote_tune.schedules.limits import Limits
 from remote_tune.search.space import Config, Space
 from remote_tune.workloads.base import Workload
 
-Tensors = Mapping[str, Tensor]
+
+class Tensors(dict[str, Tensor]):
+    """A workload's tensors, by its names for them.
+
+    In a model, a formula of the workload's sums, which it reads as `self["sums"]`, takes the place
+    of the workload's own residual and activation, or of its softmax.
+    """
+
+    def __init__(self, tensors: Mapping[str, Tensor], formula: Formula | None = None) -> None:
+        super().__init__(tensors)
+        self.formula = formula
 
 
 class Template(ABC):

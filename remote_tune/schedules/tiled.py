@@ -9,8 +9,8 @@ from remote_tune.compiler.tensor import Tensor
 from remote_tune.protocol.devices import Kind
 from remote_tune.schedules import cpu_tiles, opencl_tiles
 from remote_tune.schedules.contraction import Contraction
+from remote_tune.schedules.epilogue import Epilogue
 from remote_tune.schedules.limits import Limits
-from remote_tune.schedules.output import Output
 from remote_tune.schedules.template import Template, Tensors
 from remote_tune.search.space import Config, Space
 from remote_tune.workloads.base import Workload
@@ -39,6 +39,10 @@ class TiledTemplate(Template):
     ) -> tuple[Tensor, Tensor]:
         """The contraction's `a` and `b`, after any kernels that prepare them."""
 
+    def placed(self, workload: Any, a: Tensor) -> Contraction:
+        """The same loops, for an operand that may not be dense."""
+        return self.contraction(workload)
+
     def other_cycles(self, workload: Any, limits: Limits) -> float:
         """An estimate for the kernels around the contraction."""
         return 0.0
@@ -58,8 +62,8 @@ class TiledTemplate(Template):
         tensors: Tensors,
     ) -> None:
         a, b = self.operands(builder, workload, limits, tensors)
-        c, output = self.contraction(workload), Output.of(workload, tensors)
-        tiles_for(limits).emit(builder, self.name, c, limits, config, a, b, output)
+        c, epilogue = self.placed(workload, a), Epilogue.of(workload, limits, tensors)
+        tiles_for(limits).emit(builder, self.name, c, limits, config, a, b, epilogue)
 
     def describe(self, workload: Any, limits: Limits, config: Config) -> str:
         return tiles_for(limits).describe(config, self.rows, self.columns)

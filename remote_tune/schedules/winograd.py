@@ -7,6 +7,9 @@ transformed back: 2.25 or 4 times fewer multiplications.
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
 
 from remote_tune.compiler.builder import ProgramBuilder
 from remote_tune.compiler.kernel import KernelWriter
@@ -15,8 +18,8 @@ from remote_tune.expressions.nodes import Expr, select
 from remote_tune.schedules import staging
 from remote_tune.schedules.bounds import ceil_div
 from remote_tune.schedules.contraction import Axis, Contraction, panel_cases
+from remote_tune.schedules.epilogue import Epilogue
 from remote_tune.schedules.limits import Limits
-from remote_tune.schedules.output import Output
 from remote_tune.schedules.template import Tensors
 from remote_tune.schedules.tiled import TiledTemplate, tiles_for
 from remote_tune.search.space import Config
@@ -31,37 +34,28 @@ Line = Sequence[Expr]
 Transform = Callable[[KernelWriter, Line], list[Expr]]
 
 
-def _scaled(k: KernelWriter, value: Expr, factor: float) -> Expr:
-    return value * k.constant(factor, value.lanes)
-
-
-def _weight_line(k: KernelWriter, g: Line, size: int) -> list[Expr]:
+def _weight_line(g: Any, size: int) -> list[Expr]:
+    """For a kernel's expressions, or for arrays on the host."""
     even = g[0] + g[2]
     if size == 2:
-        return [g[0], _scaled(k, even + g[1], 0.5), _scaled(k, even - g[1], 0.5), g[2]]
-    wide, middle = _scaled(k, g[2], 4) + g[0], _scaled(k, g[1], 2)
-    parts = [
-        (g[0], 4),
-        (even + g[1], -6),
-        (even - g[1], -6),
-        (wide + middle, 24),
-        (wide - middle, 24),
-    ]
-    return [*(part / k.constant(divisor) for part, divisor in parts), g[2]]
+        return [g[0], (even + g[1]) * 0.5, (even - g[1]) * 0.5, g[2]]
+    wide, middle = g[2] * 4 + g[0], g[1] * 2
+    inner = (even + g[1]) / -6, (even - g[1]) / -6, (wide + middle) / 24, (wide - middle) / 24
+    return [g[0] / 4, *inner, g[2]]
 
 
 def _input_line(k: KernelWriter, d: Line) -> list[Expr]:
     if len(d) == 4:
         return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]]
-    even, odd = k.let(_scaled(k, d[2], -4) + d[4]), k.let(_scaled(k, d[1], -4) + d[3])
+    even, odd = k.let(d[2] * -4 + d[4]), k.let(d[1] * -4 + d[3])
     near, far = k.let(d[4] - d[2]), k.let(d[3] - d[1])
     return [
-        _scaled(k, d[0] - d[2], 4) + near,
+        (d[0] - d[2]) * 4 + near,
         even + odd,
         even - odd,
-        _scaled(k, far, 2) + near,
-        _scaled(k, far, -2) + near,
-        _scaled(k, far, -4) + (d[5] - d[3]),
+        far * 2 + near,
+        far * -2 + near,
+        far * -4 + (d[5] - d[3]),
     ]
 
 
@@ -72,9 +66,9 @@ def _output_line(k: KernelWriter, m: Line) -> list[Expr]:
     far_total, far_gap = k.let(m[3] + m[4]), k.let(m[3] - m[4])
     return [
         m[0] + total + far_total,
-        _scaled(k, far_gap, 2) + gap,
-        _scaled(k, far_total, 4) + total,
-        _scaled(k, far_gap, 8) + gap + m[5],
+        far_gap * 2 + gap,
+        far_total * 4 + total,
+        far_gap * 8 + gap + m[5],
     ]
 
 
@@ -137,10 +131,10 @@ class Winograd(TiledTemplate):
         source = tensors["input"]
         if conv.layout == "nchw":
             images, channels, height, width = conv.input
-            source = builder.scratch("pixels", source.size, conv.dtype)
+            source = builder.scratch("pixels", (images, height, width, channels), conv.dtype)
             shape = (images, channels, height * width)
             staging.transpose(builder, limits, tensors["input"], source, shape)
-        weights = self._weights(builder, conv, tensors["weight"])
+        weights = self._weights(builder, conv, limits, tensors["weight"])
         return self._inputs(builder, conv, limits, source), weights
 
     def emit(
@@ -154,8 +148,8 @@ class Winograd(TiledTemplate):
         a, b = self.operands(builder, conv, limits, tensors)
         c = self.contraction(conv)
         products = builder.scratch("products", self._span**2 * c.batch[0].out, conv.dtype)
-        tiles_for(limits).emit(builder, self.name, c, limits, config, a, b, Output(products))
-        self._outputs(builder, conv, limits, products, Output.of(conv, tensors))
+        tiles_for(limits).emit(builder, self.name, c, limits, config, a, b, Epilogue(products))
+        self._outputs(builder, conv, limits, products, Epilogue.of(conv, limits, tensors))
 
     def _tiles(self, conv: Conv2d) -> tuple[int, int, int]:
         sizes = conv.output_sizes
@@ -171,22 +165,26 @@ class Winograd(TiledTemplate):
         )
         return min(most, channels & -channels)
 
-    def _weights(self, builder: ProgramBuilder, conv: Conv2d, source: Tensor) -> Tensor:
+    def _weights(
+        self, builder: ProgramBuilder, conv: Conv2d, limits: Limits, source: Tensor
+    ) -> Tensor:
         kernel, span = conv.weight_sizes, self._span
         w, plane = strides_of(conv.weight_layout, kernel), kernel["i"] * kernel["o"]
+        if (values := builder.known(source)) is not None:
+            taps = np.einsum(f"{conv.weight_layout}->hwio", values.reshape(conv.weight))
+            g = np.array(_weight_line(np.eye(3), self._size), values.dtype)
+            return builder.constant("filters", np.kron(g, g) @ taps.reshape(9, -1))
         target = builder.scratch("filters", span**2 * plane, conv.dtype)
-        with builder.kernel("winograd_weights", conv.dtype, 8 * target.size, setup=True) as k:
+        with builder.kernel("winograd_weights", limits.dtype, 8 * target.size, setup=True) as k:
             for o, i in k.grid(kernel["o"], kernel["i"]):
                 base, index = k.let(o * w["o"] + i * w["i"]), k.let(i * kernel["o"] + o)
-                taps = [
+                rows = [
                     [k.load(source, base + (y * w["h"] + x * w["w"])) for x in range(3)]
                     for y in range(3)
                 ]
-                columns = [
-                    _weight_line(k, column, self._size) for column in zip(*taps, strict=True)
-                ]
+                columns = [_weight_line(column, self._size) for column in zip(*rows, strict=True)]
                 for y, row in enumerate(zip(*columns, strict=True)):
-                    for x, value in enumerate(_weight_line(k, [*map(k.let, row)], self._size)):
+                    for x, value in enumerate(_weight_line([*map(k.let, row)], self._size)):
                         k.store(target, index + (y * span + x) * plane, value)
         return target
 
@@ -194,10 +192,10 @@ class Winograd(TiledTemplate):
         self, builder: ProgramBuilder, conv: Conv2d, limits: Limits, source: Tensor
     ) -> Tensor:
         sizes, tiles, span = conv.input_sizes, self._tiles(conv), self._span
-        channels, strides = sizes["c"], strides_of("nhwc", sizes)
+        channels, strides = sizes["c"], dict(zip("nhwc", source.strides, strict=True))
         lanes, plane = self._lanes(limits, channels), self._plane(conv, channels)
         target = builder.scratch("spectra", span**2 * plane, conv.dtype)
-        with builder.kernel("winograd_input", conv.dtype, 8 * target.size) as k:
+        with builder.kernel("winograd_input", limits.dtype, 8 * target.size) as k:
             for vector, tile in k.grid(channels // lanes, math.prod(tiles)):
                 image, down, across = k.unravel(tile, tiles)
                 lines = self._clamped(k, down, tiles[1], conv.pad[0], sizes["h"], strides["h"])
@@ -235,12 +233,12 @@ class Winograd(TiledTemplate):
         conv: Conv2d,
         limits: Limits,
         source: Tensor,
-        output: Output,
+        epilogue: Epilogue,
     ) -> None:
         sizes, tiles, size, span = conv.output_sizes, self._tiles(conv), self._size, self._span
         channels, out = sizes["c"], strides_of(conv.layout, sizes)
         lanes, plane = self._lanes(limits, channels), self._plane(conv, channels)
-        with builder.kernel("winograd_output", conv.dtype, 8 * source.size) as k:
+        with builder.kernel("winograd_output", limits.dtype, 8 * source.size) as k:
             for vector, tile in k.grid(channels // lanes, math.prod(tiles)):
                 image, down, across = k.unravel(tile, tiles)
                 base, channel = k.let(tile * channels + vector * lanes), k.let(vector * lanes)
@@ -249,7 +247,7 @@ class Winograd(TiledTemplate):
                     return k.load(source, base + (y * span + x) * plane, lanes)  # noqa: B023
 
                 rows = _down_columns(k, span, read, _output_line)
-                bias = output.initial(k, channel, lanes, lanes, 1) if output.bias else None
+                bias = epilogue.initial(k, channel, lanes, lanes, 1) if epilogue.bias else None
                 corner = image * out["n"] + channel * out["c"]
                 index = k.let(corner + (down * out["h"] + across * out["w"]) * size)
                 for y, row in enumerate(rows):
@@ -258,4 +256,6 @@ class Winograd(TiledTemplate):
                     with k.when(down * size + y < sizes["h"] if may_be_past else True):
                         for valid in panel_cases(k, across * size, size, sizes["w"]):
                             first = index + y * out["h"]
-                            output.store_rows(k, first, values[:valid], lanes, out["w"], out["c"])
+                            epilogue.store_rows(
+                                k, first, values[:valid], lanes, out["w"], out["c"], channel
+                            )
