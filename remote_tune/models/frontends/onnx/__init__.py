@@ -20,10 +20,15 @@ from remote_tune.models.frontends.onnx import (  # noqa: F401
     norms,
     pooling,
     products,
+    qlinear,
     quantized,
     reductions,
     resizing,
+    sampling,
+    sequences,
     shapes,
+    signals,
+    transformers,
 )
 from remote_tune.models.frontends.onnx.calls import CONVERTERS, INVALID, dtype_of, one_line
 from remote_tune.models.frontends.onnx.functions import defined_as_functions

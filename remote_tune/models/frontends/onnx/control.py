@@ -17,18 +17,17 @@ def if_(g: GraphBuilder, call: Call) -> list[Item]:
     branches = call.need("else_branch"), call.need("then_branch")
     if condition.data is not None:
         return call.run(branches[bool(condition.data)], [])
-    # Running both would be right where their shapes agree, but hides a cost that --fix removes.
     raise Unsupported("its condition depends on the data: --fix can make an input a constant")
 
 
-def _tensor(item: Item) -> Value:
+def tensor_of(item: Item) -> Value:
     if not isinstance(item, Value):
         raise Unsupported("its body gives a sequence where a tensor is due")
     return item
 
 
 def stacked(g: GraphBuilder, items: Sequence[Item], axis: int) -> Value:
-    return shapes.concatenate(g, [unsqueezed(g, _tensor(item), axis) for item in items], axis)
+    return shapes.concatenate(g, [unsqueezed(g, tensor_of(item), axis) for item in items], axis)
 
 
 def _refuse_long(steps: int) -> None:
@@ -45,7 +44,7 @@ def loop(g: GraphBuilder, call: Call) -> list[Item]:
     while (limit is None or len(steps) < limit.item()) and (first is None or goes_on.data):
         _refuse_long(len(steps) + 1)
         condition, *results = call.run(body, [g.constant(len(steps), "int64"), goes_on, *state])
-        goes_on, state = _tensor(condition), results[: len(state)]
+        goes_on, state = tensor_of(condition), results[: len(state)]
         if first is not None and goes_on.data is None:
             raise Unsupported("its condition depends on the data")
         steps.append(results[len(state) :])

@@ -27,13 +27,15 @@ def scaled(g: GraphBuilder, x: Value, factor: float) -> Value:
     return g.map(times, x)
 
 
+def gemm_operands(g: GraphBuilder, call: Call, a: Value, b: Value) -> list[Value]:
+    flagged = ((a, call.get("transA")), (b, call.get("transB")))
+    return [shapes.transpose(g, x, (1, 0) if is_turned else (0, 1)) for x, is_turned in flagged]
+
+
 @converts("Gemm")
 def gemm(g: GraphBuilder, call: Call) -> Value:
     call.accept("broadcast")
-    a, b = (
-        shapes.transpose(g, call[n], [1, 0] if call.get(flag) else [0, 1])
-        for n, flag in enumerate(("transA", "transB"))
-    )
+    a, b = gemm_operands(g, call, call[0], call[1])
     result = scaled(g, products.matmul(g, a, b), call.get("alpha", 1.0))
     bias, beta = call.optional(2), call.get("beta", 1.0)
     if bias is None or beta == 0:

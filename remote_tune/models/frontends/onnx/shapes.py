@@ -172,7 +172,7 @@ def rearrange_blocks(g: GraphBuilder, call: Call) -> Value:
     return shapes.reshape(g, moved, (batch, *result))
 
 
-@converts("Trilu")
+@converts("Trilu", "com.microsoft.Trilu")
 def trilu(g: GraphBuilder, call: Call) -> Value:
     x, k, upper = call[0], call.optional(1) or g.constant(0), call.get("upper", 1)
 

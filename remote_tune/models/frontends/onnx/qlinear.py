@@ -1,0 +1,78 @@
+"""The operators that ONNX Runtime's quantiser adds to ONNX's own. Each is a float one inside."""
+
+import dataclasses
+import operator
+
+from remote_tune.models.building import GraphBuilder, Unsupported
+from remote_tune.models.frontends.onnx import quantized
+from remote_tune.models.frontends.onnx.calls import CONVERTERS, Call, converts
+from remote_tune.models.frontends.onnx.convolutions import biased
+from remote_tune.models.frontends.onnx.products import gemm_operands, scaled
+from remote_tune.models.operations import Value
+from remote_tune.models.operators import quantization, shapes
+
+# How many quantised inputs each has. An input is three: its bytes, a scale and a zero point.
+COUNTS = {
+    **dict.fromkeys(("Sigmoid", "LeakyRelu", "Softmax", "AveragePool", "GlobalAveragePool"), 1),
+    **dict.fromkeys(("Add", "Mul"), 2),
+}
+
+
+def _real(g: GraphBuilder, call: Call, first: int) -> Value:
+    x, scale = call[first], call[first + 1]
+    zero = call.optional(first + 2) or g.constant(0, x.dtype)
+    quantized.note_scale(call, x, scale, zero)
+    return quantization.dequantize(g, x, scale, zero)
+
+
+def _whole(g: GraphBuilder, call: Call, x: Value, first: int, dtype: str) -> Value:
+    scale, zero = call[first], call.optional(first + 1) or g.constant(0, dtype)
+    quantized.note_scale(call, result := quantization.quantize(g, x, scale, zero), scale, zero)
+    return result
+
+
+@converts(*(f"com.microsoft.QLinear{name}" for name in COUNTS))
+def around_floats(g: GraphBuilder, call: Call) -> Value:
+    name, is_last = call.operator.removeprefix("QLinear"), call.get("channels_last")
+    reals = [_real(g, call, 3 * n) for n in range(COUNTS[name])]
+    inputs = [shapes.channels_first(g, x) if is_last else x for x in reals]
+    inner = dataclasses.replace(call, operator=name, opset=call.get("opset", 13), inputs=inputs)
+    if not isinstance(result := CONVERTERS[name](g, inner), Value):
+        raise Unsupported
+    result = shapes.channels_last(g, result) if is_last else result
+    return _whole(g, call, result, 3 * len(reals), call[0].dtype)
+
+
+@converts("com.microsoft.QLinearConcat")
+def concat(g: GraphBuilder, call: Call) -> Value:
+    parts = [_real(g, call, first) for first in range(2, len(call.inputs), 3)]
+    return _whole(g, call, shapes.concatenate(g, parts, call.need("axis")), 0, call[2].dtype)
+
+
+@converts("com.microsoft.QGemm")
+def gemm(g: GraphBuilder, call: Call) -> Value:
+    quantized.note_scale(call, call[0], call[1], call[2])
+    a, b = gemm_operands(g, call, call[0], call[3])
+    sums = biased(g, quantized.integer_product(g, a, call[2], b, call[5]), call.optional(6))
+    factor = scaled(g, quantized.unit_of(g, call[1], call[4]), call.get("alpha", 1.0))
+    if call.optional(7) is None:
+        return g.map(operator.mul, g.cast(sums, "float32"), factor)
+    return quantized.requantized(g, call, sums, factor, call[7], call[8])
+
+
+def _real_product(g: GraphBuilder, sums: Value, unit: Value, bias: Value | None) -> Value:
+    return biased(g, g.map(operator.mul, g.cast(sums, "float32"), unit), bias)
+
+
+@converts("com.microsoft.MatMulIntegerToFloat")
+def matmul_to_float(g: GraphBuilder, call: Call) -> Value:
+    quantized.note_scale(call, call[0])
+    sums = quantized.integer_product(g, call[0], call.optional(4), call[1], call.optional(5))
+    return _real_product(g, sums, quantized.unit_of(g, call[2], call[3]), call.optional(6))
+
+
+@converts("com.microsoft.DynamicQuantizeMatMul")
+def dynamic_matmul(g: GraphBuilder, call: Call) -> Value:
+    a, scale, zero = quantized.quantized_by_range(g, call, call[0])
+    sums = quantized.integer_product(g, a, zero, call[1], call.optional(3))
+    return _real_product(g, sums, quantized.unit_of(g, scale, call[2]), call.optional(4))
