@@ -1,0 +1,49 @@
+"""Small models made from seeds, each compared with its own runtime.
+
+    python -m benchmarks.generated --count 1000 [--format onnx] [--device opencl] [--keep FOLDER]
+
+It prints each disagreement with its seed, and exits with 1 if there is any.
+"""
+
+import argparse
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import remote_tune
+from tests.support.generated import GENERATORS, disagreement
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--count", type=int, default=100, help="models of each format")
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--format", choices=GENERATORS, action="append", help="default: all")
+    parser.add_argument("--only", nargs="+", default=(), help="the kinds of operator to draw")
+    parser.add_argument("--keep", type=Path, help="a folder for the models that disagree")
+    parser.add_argument("--key", help="boards to use; default: this machine")
+    parser.add_argument("--simulate", help="a board's profile, to run within its limits")
+    parser.add_argument("--device", default="cpu")
+    options = parser.parse_args()
+
+    where = {name: getattr(options, name) for name in ("key", "simulate", "device")}
+    failed = False
+    with remote_tune.Session(**where, builders=1) as session, tempfile.TemporaryDirectory() as tmp:
+        for format_ in options.format or GENERATORS:
+            agreed = 0
+            for seed in range(options.first, options.first + options.count):
+                problem = disagreement(session, format_, seed, Path(tmp), options.only)
+                agreed += problem is None
+                if problem:
+                    print(f"{format_} {seed}: {problem}", flush=True)
+                if problem and options.keep:
+                    options.keep.mkdir(parents=True, exist_ok=True)
+                    shutil.copy(Path(tmp) / f"{seed}.{format_}", options.keep)
+            print(f"{format_}: {agreed} of {options.count} agree")
+            failed |= agreed < options.count
+    return failed
+
+
+if __name__ == "__main__":
+    sys.exit(main())
