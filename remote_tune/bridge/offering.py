@@ -1,6 +1,5 @@
 """Keeps each borrowed board on our tracker, for as long as it can be had."""
 
-import contextlib
 import dataclasses
 import queue
 import re
@@ -11,12 +10,12 @@ from pathlib import Path
 from remote_tune.bridge.lender import Lender, Loan, Unavailable
 from remote_tune.protocol.address import Address
 from remote_tune.protocol.errors import Error
+from remote_tune.protocol.retries import Reconnector
 from remote_tune.protocol.tokens import Token
 from remote_tune.server.agent import Agent, Settings, log
 from remote_tune.server.process import WorkerLost
 
 GIVE_BACK_AFTER_S = 5.0
-RETRY_S = 2.0
 
 
 class Bridge:
@@ -50,19 +49,21 @@ class Bridge:
                     agent.stop()
 
     def _offer(self, number: int, settings: Settings, loan: Loan | None) -> None:
-        complaint = ""
-        while not self._stopped.is_set():
+        def connect() -> None:
+            nonlocal loan
+            held, loan = loan or Loan(self._lender), None
             try:
-                with contextlib.ExitStack() as stack:
-                    held, loan = loan or Loan(self._lender), None
-                    stack.callback(held.rest)
-                    log.info("%s is %s", settings.name, held.board.devices[0].name)
-                    self._agents[number], complaint = Agent(settings, held), ""
-                    self._agents[number].serve()
-            except (Unavailable, WorkerLost) as error:
-                if str(error) != complaint:
-                    log.warning("%s: %s; trying again", settings.name, complaint := str(error))
-            except Exception as error:
-                self._faults.put(error)
-                return
-            self._stopped.wait(RETRY_S)
+                reconnector.connected()
+                log.info("%s is %s", settings.name, held.board.devices[0].name)
+                self._agents[number] = Agent(settings, held)
+                self._agents[number].serve()
+            finally:
+                held.rest()
+
+        reconnector = Reconnector(
+            self._stopped, lambda error: log.warning("%s: %s; trying again", settings.name, error)
+        )
+        try:
+            reconnector.run(connect, Unavailable, WorkerLost)
+        except Exception as error:
+            self._faults.put(error)

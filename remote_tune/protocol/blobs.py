@@ -1,4 +1,4 @@
-"""A bounded store of tensors, by content hash."""
+"""A bounded store of tensors, by content hash, and of those that have only partly arrived."""
 
 import hashlib
 import os
@@ -7,9 +7,10 @@ from collections.abc import Callable, Collection, Iterator
 from typing import IO
 
 from remote_tune.protocol.errors import Error
-from remote_tune.protocol.messages import CHUNK_BYTES, MAX_BLOB_BYTES
+from remote_tune.protocol.messages import CHUNK_BYTES, MAX_BLOB_BYTES, Chunk
 
 MAX_BLOBS = 400  # each holds a file descriptor, and the usual limit of those is 1,024
+MAX_UNFINISHED = 32
 
 
 def digest_of(data: bytes | memoryview) -> str:
@@ -22,6 +23,7 @@ class Blob:
     def __init__(self, file: IO[bytes]) -> None:
         self.file = file
         self.size = 0
+        self.total = 0  # the size that its sender announced
         self._hash = hashlib.sha256()
 
     def __del__(self) -> None:
@@ -29,20 +31,34 @@ class Blob:
         self.file.close()
 
     def append(self, data: bytes) -> None:
-        if self.size + len(data) > MAX_BLOB_BYTES:
+        if max(self.size + len(data), self.total) > MAX_BLOB_BYTES:
             raise Error(f"a tensor is larger than the limit of {MAX_BLOB_BYTES >> 30} GiB")
         self.file.write(data)
         self.file.flush()
         self._hash.update(data)
         self.size += len(data)
 
+    def take(self, chunk: Chunk) -> None:
+        """Appends what is new. A broken connection may still deliver what its successor has."""
+        self.total = chunk.total
+        if chunk.offset <= self.size:
+            self.append(chunk.data[self.size - chunk.offset :])
+
     @property
     def digest(self) -> str:
         return self._hash.hexdigest()
 
-    def chunks(self) -> Iterator[bytes]:
-        for offset in range(0, self.size, CHUNK_BYTES):
-            yield os.pread(self.file.fileno(), CHUNK_BYTES, offset)
+    def read(self, offset: int = 0, size: int = MAX_BLOB_BYTES) -> bytes:
+        end = min(self.size, offset + size)
+        return b"".join(chunk.data for chunk in self._chunks(offset, end))
+
+    def chunks(self, offset: int = 0) -> Iterator[Chunk]:
+        return self._chunks(offset, self.size)
+
+    def _chunks(self, start: int, end: int) -> Iterator[Chunk]:
+        for offset in range(start, end, CHUNK_BYTES):
+            data = os.pread(self.file.fileno(), min(CHUNK_BYTES, end - offset), offset)
+            yield Chunk(data, offset, max(self.size, self.total))
 
 
 class BlobStore:
@@ -51,14 +67,24 @@ class BlobStore:
     def __init__(self, capacity_bytes: int, new_file: Callable[[], IO[bytes]]) -> None:
         self.capacity_bytes = capacity_bytes
         self.size_bytes = 0
+        self.unfinished: OrderedDict[str, Blob] = OrderedDict()
         self._new_file = new_file
         self._blobs: OrderedDict[str, Blob] = OrderedDict()
 
-    def begin(self) -> Blob:
-        return Blob(self._new_file())
+    def begin(self, digest: str = "") -> Blob:
+        """A blob to fill. With a digest, it holds what earlier transfers of that one left."""
+        blob = self.unfinished.pop(digest, None) or Blob(self._new_file())
+        while len(self.unfinished) >= MAX_UNFINISHED or (
+            sum(other.size for other in self.unfinished.values()) > self.capacity_bytes
+        ):
+            self.unfinished.popitem(last=False)
+        if digest:
+            self.unfinished[digest] = blob
+        return blob
 
     def add(self, blob: Blob, keep: Collection[str] = ()) -> None:
         """The new blob and those to `keep` stay, even past the capacity."""
+        self.unfinished.pop(blob.digest, None)
         if self.get(blob.digest) is None:
             self._blobs[blob.digest] = blob
             self.size_bytes += blob.size

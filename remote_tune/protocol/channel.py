@@ -13,6 +13,7 @@ import grpc
 
 from remote_tune.protocol import messages, wire
 from remote_tune.protocol.address import Address
+from remote_tune.protocol.blobs import digest_of
 from remote_tune.protocol.errors import Error, UnreachableError
 from remote_tune.protocol.tokens import CERTIFICATE_NAME, Token, fingerprint
 from remote_tune.protocol.version import PROTOCOL, RELEASE
@@ -21,13 +22,15 @@ Received = TypeVar("Received")
 
 CONNECT_LIMIT_S = 4.0
 
-# A ping with no time-out would wait for ever on a frozen peer. Both ends share these settings,
-# because a server drops clients that ping more often than it allows.
+# A ping waits behind every byte of a tensor that is on its way, so its time-out only clears away
+# dead sockets: heartbeats find a silent peer. Both ends share these settings, because a server
+# drops clients that ping more often than it allows.
+PING_LIMIT_MS = 30 * 60_000
 OPTIONS = (
     ("grpc.max_receive_message_length", messages.MAX_MESSAGE_BYTES),
     ("grpc.keepalive_time_ms", 5_000),
-    ("grpc.keepalive_timeout_ms", 20_000),
-    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.keepalive_timeout_ms", PING_LIMIT_MS),
+    ("grpc.http2.ping_timeout_ms", PING_LIMIT_MS),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.min_ping_interval_without_data_ms", 1_000),
     ("grpc.http2.max_ping_strikes", 0),
@@ -46,6 +49,10 @@ _FINAL = {
 
 class ImpostorError(UnreachableError):
     """Something answered that is not the token's tracker. Nothing was sent to it."""
+
+
+class MissingError(UnreachableError):
+    """The tracker does not have that blob, and nobody is there to send it."""
 
 
 def pinned_certificate(address: Address, pin: str) -> bytes:
@@ -85,6 +92,7 @@ class Channel:
 
     def __init__(self, address: Address, token: Token) -> None:
         self.address = address
+        self.heard = time.monotonic()  # when anything last arrived, on any call
         credentials = grpc.ssl_channel_credentials(pinned_certificate(address, token.pin))
         options = [
             *OPTIONS,
@@ -97,6 +105,7 @@ class Channel:
             ("authorization", f"Bearer {token.reveal()}"),
             ("protocol", str(PROTOCOL)),
             ("release", RELEASE),
+            ("abilities", "parcels"),
         )
 
     def __enter__(self) -> "Channel":
@@ -115,25 +124,44 @@ class Channel:
         except (grpc.RpcError, ValueError) as error:
             raise self.explain(error) from None
 
+    def held(self, digest: str) -> int | None:
+        """How many bytes of a blob the tracker has. None from one that cannot resume."""
+        try:
+            call = self.method("unary_unary", "Held", messages.BlobName)
+            return call(messages.BlobName(digest)).offset
+        except (grpc.RpcError, ValueError) as error:
+            if isinstance(error, grpc.RpcError) and error.code() is grpc.StatusCode.UNIMPLEMENTED:
+                return None
+            raise self.explain(error) from None
+
     def put(self, data: bytes | memoryview) -> str:
-        view, step = memoryview(data), messages.CHUNK_BYTES
-        chunks = (messages.Chunk(bytes(view[at : at + step])) for at in range(0, len(view), step))
+        """Sends what the tracker still lacks, and returns the digest."""
+        view, step, digest = memoryview(data), messages.CHUNK_BYTES, digest_of(data)
+        start = (self.held(digest) or 0) if len(view) > messages.PARCEL_BYTES else 0
+        chunks = (
+            messages.Chunk(bytes(view[offset : offset + step]), offset, len(view))
+            for offset in range(start, len(view), step)
+        )
         try:
-            return self.method("stream_unary", "Put", messages.BlobName)(chunks).digest
+            call = self.method("stream_unary", "Put", messages.BlobName)
+            return call(chunks, metadata=(*self._metadata, ("digest", digest))).digest
         except (grpc.RpcError, ValueError) as error:
             raise self.explain(error) from None
 
-    def get(self, digest: str) -> Iterator[bytes]:
+    def get(self, digest: str, offset: int = 0) -> Iterator[messages.Chunk]:
+        """The chunks may begin before `offset`, since release 0.1.0 always sends them all."""
         try:
-            call = self.method("unary_stream", "Get", messages.Chunk)
-            for chunk in call(messages.BlobName(digest)):
-                yield chunk.data
+            call, position = self.method("unary_stream", "Get", messages.Chunk), 0
+            for chunk in call(messages.BlobName(digest, offset)):
+                self.heard = time.monotonic()
+                yield chunk if chunk.total else messages.Chunk(chunk.data, position)
+                position += len(chunk.data)
         except (grpc.RpcError, ValueError) as error:
             raise self.explain(error) from None
 
-    def method(self, shape: str, name: str, reply: type) -> Any:
+    def method(self, shape: str, name: str, reply: type, write: Any = wire.dumps) -> Any:
         call = getattr(self._channel, shape)(
-            f"/{wire.SERVICE}/{name}", wire.dumps, functools.partial(wire.loads, reply)
+            f"/{wire.SERVICE}/{name}", write, functools.partial(wire.loads, reply)
         )
         return functools.partial(call, metadata=self._metadata)
 
@@ -141,6 +169,8 @@ class Channel:
         """gRPC raises ValueError for a call on a channel that another thread has closed."""
         if isinstance(error, grpc.RpcError) and error.code() in _FINAL:
             return Error(f"the tracker at {self.address} refused: {error.details()}")
+        if isinstance(error, grpc.RpcError) and error.code() is grpc.StatusCode.NOT_FOUND:
+            return MissingError(f"the tracker at {self.address} says: {error.details()}")
         return UnreachableError(f"lost the tracker at {self.address}")
 
 
@@ -158,9 +188,10 @@ class Conversation(Generic[Received]):
         self.channel = channel
         self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._ended = threading.Event()
-        self._heard = time.monotonic()
+        self._failure: Error | None = None
+        channel.heard = time.monotonic()
         self.send(hello)
-        self._call = channel.method("stream_stream", name, reply)(self._outgoing(heartbeat))
+        self._call = channel.method("stream_stream", name, reply, bytes)(self._outgoing(heartbeat))
         threading.Thread(target=self._watch, daemon=True).start()
 
     def send(self, message: Any) -> threading.Event:
@@ -172,10 +203,10 @@ class Conversation(Generic[Received]):
     def __iter__(self) -> Iterator[Received]:
         try:
             for message in self._call:
-                self._heard = time.monotonic()
+                self.channel.heard = time.monotonic()
                 yield message
         except grpc.RpcError as error:
-            raise self.channel.explain(error) from None
+            raise self._failure or self.channel.explain(error) from None
         finally:
             self.close()
         raise self.channel.explain(None)
@@ -185,19 +216,33 @@ class Conversation(Generic[Received]):
         self._outbox.put(None)
         self._call.cancel()
 
-    def _outgoing(self, heartbeat: Callable[[], Any]) -> Iterable[Any]:
+    def _outgoing(self, heartbeat: Callable[[], Any]) -> Iterable[bytes]:
         while True:
             try:
                 item = self._outbox.get(timeout=messages.HEARTBEAT_S)
             except queue.Empty:
-                yield heartbeat()
+                yield wire.dumps(heartbeat())
                 continue
             if item is None:
                 return
-            yield item[0]
+            try:
+                data = self._wrapped(item[0])
+            except Error as error:
+                self._failure = error
+                self.close()
+                return
+            yield data
             item[1].set()  # gRPC asks for the next message only when this one is written
+
+    def _wrapped(self, message: Any) -> bytes:
+        data = wire.dumps(message)
+        is_long = messages.PARCEL_BYTES < len(data) <= messages.MAX_MESSAGE_BYTES
+        if is_long and hasattr(message, "parcel") and self.channel.held("") is not None:
+            return wire.dumps(type(message)(parcel=self.channel.put(data)))
+        return data
 
     def _watch(self) -> None:
         while not self._ended.wait(1.0):
-            if time.monotonic() - self._heard > messages.SILENCE_S:
+            if time.monotonic() - self.channel.heard > messages.SILENCE_S:
                 self.close()
+                self.channel.close()  # and with it any transfer

@@ -6,11 +6,13 @@ from remote_tune.protocol.devices import Board
 from remote_tune.protocol.trial import Result, Sensors, Trial
 
 HEARTBEAT_S = 2.0
-SILENCE_S = 10.0  # a peer that says nothing for this long is gone
+SILENCE_S = 10.0  # a peer from which nothing arrives for this long, on any call, is gone
 
 MAX_MESSAGE_BYTES = 32 << 20
 MAX_BLOB_BYTES = 2 << 30
-CHUNK_BYTES = 1 << 20
+# Only a whole message shows that a peer is alive, so a slow link must pass each within SILENCE_S.
+CHUNK_BYTES = 64 << 10
+PARCEL_BYTES = 128 << 10  # a longer message travels as a blob
 
 
 @dataclass(frozen=True)
@@ -29,11 +31,13 @@ class FromBoard:
     result: Result | None = None
     sensors: Sensors | None = None
     goodbye: bool = False
+    notice: str = ""  # for the job whose trial it holds
 
 
 @dataclass(frozen=True)
 class ToBoard:
     trial: Trial | None = None
+    parcel: str = ""  # the digest of a blob that holds the real message
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,7 @@ class JobHello:
 class FromJob:
     hello: JobHello | None = None
     trial: Trial | None = None
+    parcel: str = ""
 
 
 @dataclass(frozen=True)
@@ -87,11 +92,14 @@ class Farm:
 @dataclass(frozen=True)
 class Chunk:
     data: bytes
+    offset: int = 0
+    total: int = 0  # the blob's size; 0 from a release that only sends whole blobs, in order
 
 
 @dataclass(frozen=True)
 class BlobName:
     digest: str
+    offset: int = 0  # how much of it the speaker already has
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,9 @@ from remote_tune.protocol.blobs import Blob, BlobStore
 from remote_tune.protocol.channel import Channel, Conversation, ImpostorError
 from remote_tune.protocol.devices import Board, Device
 from remote_tune.protocol.errors import Error, UnreachableError
+from remote_tune.protocol.line import Line
 from remote_tune.protocol.messages import BoardHello, FromBoard, ToBoard
+from remote_tune.protocol.meter import Meter
 from remote_tune.protocol.tokens import Token
 from remote_tune.protocol.trial import Result, Tensor, Trial
 from remote_tune.server import sensors
@@ -25,7 +27,6 @@ from remote_tune.server.process import WorkerLost
 
 log = logging.getLogger("rpc_server")
 
-MAX_RETRY_S = 2.0
 COOLING_LIMIT_S = 60.0
 THROTTLED_REPEATS = 2
 
@@ -53,16 +54,16 @@ def _memory_file() -> IO[bytes]:
     return os.fdopen(os.memfd_create("tensor"), "w+b")  # spares the SD card
 
 
-class Agent:
+class Agent(Line[ToBoard]):
     def __init__(self, settings: Settings, runner: Runner) -> None:
+        blobs = BlobStore(settings.cache_bytes, _memory_file)
+        super().__init__(settings.address, settings.token, blobs)
         self._settings, self._runner = settings, runner
         self._instance = uuid.uuid4().hex
-        self._blobs = BlobStore(settings.cache_bytes, _memory_file)
         self._trials: queue.SimpleQueue[Trial | None] = queue.SimpleQueue()
-        self._stopped = threading.Event()
+        self._joined = False
         self._fault: BaseException | None = None
         self._lock = threading.Lock()  # orders a new hello against the end of a trial
-        self._conversation: Conversation[ToBoard] | None = None
         self._running = ""
         self._last: Result | None = None
         self._watched = runner.board.devices[0]
@@ -87,29 +88,27 @@ class Agent:
                 self._fault = error
                 self._stopped.set()
 
-    def _keep_connected(self) -> None:
-        settings, delay_s, complaint, joined = self._settings, 0.1, "", False
-        while not self._stopped.is_set():
-            try:
-                with Channel(settings.address, settings.token) as channel:
-                    for count, message in enumerate(self._greet(channel)):
-                        if count == 0:
-                            log.info("joined %s with key %s", settings.address, settings.key)
-                            delay_s, complaint, joined = 0.1, "", True
-                        if message.trial:
-                            self._running = message.trial.id
-                            self._trials.put(message.trial)
-            except UnreachableError as error:
-                if isinstance(error, ImpostorError) and not joined:
-                    raise
-                if str(error) != complaint and not self._stopped.is_set():
-                    log.warning("%s; trying again until it answers", complaint := str(error))
-            self._stopped.wait(delay_s)
-            delay_s = min(2 * delay_s, MAX_RETRY_S)
+    def _on_join(self) -> None:
+        log.info("joined %s with key %s", self._settings.address, self._settings.key)
+        self._joined = True
+
+    def _on_message(self, message: ToBoard, channel: Channel) -> None:
+        if message.trial:
+            self._running = message.trial.id
+            self._trials.put(message.trial)
+
+    def _on_loss(self, error: Exception) -> None:
+        if isinstance(error, ImpostorError) and not self._joined:
+            raise error
+        log.warning("%s; trying again until it answers", error)
+
+    def _report(self, text: str) -> None:
+        if conversation := self._conversation:
+            conversation.send(FromBoard(notice=text))
 
     def stop(self) -> None:
         """Say goodbye, so that the trial in hand is not suspected of taking the board down."""
-        self._stopped.set()
+        self._stop()
         self._trials.put(None)
         if conversation := self._conversation:
             if not isinstance(self._fault, WorkerLost):  # a bridged board did go down
@@ -153,7 +152,7 @@ class Agent:
         devices = self._runner.board.devices
         self._watched = next(device for device in devices if device.identity == trial.device)
         try:
-            blobs = {digest: self._blob(digest, trial) for digest in trial.digests}
+            blobs = self._gather(trial)
         except (OSError, MemoryError) as error:
             return Result(trial.id, (), refusal=f"the board cannot hold the tensors: {error}")
         assert self._conversation
@@ -163,7 +162,7 @@ class Agent:
         result, outputs = self._run_cool(trial, blobs, self._watched)
         result = dataclasses.replace(result, busy_s=time.monotonic() - started)
         try:
-            sent = [Tensor(name, self._conversation.channel.put(x)) for name, x in outputs.items()]
+            sent = [Tensor(name, self._upload(data)) for name, data in outputs.items()]
         except UnreachableError:
             raise
         except Error as error:
@@ -187,14 +186,16 @@ class Agent:
                 break
         return dataclasses.replace(result, sensors=reading), outputs
 
-    def _blob(self, digest: str, trial: Trial) -> Blob:
-        if blob := self._blobs.get(digest):
-            return blob
-        assert self._conversation
-        blob = self._blobs.begin()
-        for chunk in self._conversation.channel.get(digest):
-            blob.append(chunk)
-        if blob.digest != digest:
-            raise UnreachableError("a tensor arrived incomplete")
-        self._blobs.add(blob, keep=trial.digests)
-        return blob
+    def _gather(self, trial: Trial) -> dict[str, Blob]:
+        sizes = {b.name: b.nbytes for program in trial.programs for b in program.buffers}
+        wanted = {t.digest: sizes.get(t.name, 0) for t in trial.inputs}
+        wanted |= {check.digest: sizes.get(check.name, 0) for check in trial.checks}
+        meter, blobs = Meter("receiving tensors", self._report), dict[str, Blob]()
+
+        def count(new_bytes: int, done_bytes: int, _: int) -> None:
+            earlier = sum(blob.size for blob in blobs.values())
+            meter.count(new_bytes, earlier + done_bytes, sum(wanted.values()))
+
+        for digest in wanted:
+            blobs[digest] = self._download(digest, count, keep=wanted)
+        return blobs

@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import functools
 import logging
-import tempfile
 import time
+import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
@@ -15,27 +15,36 @@ from grpc import StatusCode
 
 from remote_tune.protocol import messages, wire
 from remote_tune.protocol.address import clean_name
-from remote_tune.protocol.blobs import Blob, BlobStore
-from remote_tune.protocol.errors import Error
+from remote_tune.protocol.errors import Error, UnreachableError
 from remote_tune.protocol.messages import BoardHello, FromBoard, FromJob, ToBoard, ToJob
+from remote_tune.protocol.meter import Meter
 from remote_tune.protocol.tokens import Bearer
 from remote_tune.protocol.version import PROTOCOL, RELEASE
+from remote_tune.tracker.depot import Depot
 from remote_tune.tracker.dispatcher import BoardEntry, Dispatcher, JobEntry
 from remote_tune.tracker.identity import Identity
 
 log = logging.getLogger("tracker")
 
-CACHE_BYTES = 2 << 30  # on disk
 NAME_CLASH_S = messages.HEARTBEAT_S + 1.0
-BLOB_POLL_S = 1.0
+MAX_NOTICE_CHARS = 300
+
+
+class Connection:
+    """What the calls on one socket share. A peer whose tensor is still arriving is alive."""
+
+    def __init__(self) -> None:
+        self.heard = time.monotonic()
+        self.notify: Callable[[str], None] = lambda _: None  # tells the job that it works for
 
 
 class Peer:
-    """One end of a stream: what waits to be written to it, and when it last spoke."""
+    """One end of a call: who it is, and what waits to be written to it."""
 
-    def __init__(self, context: Any, token: str) -> None:
-        self.context, self.token = context, token
-        self.heard = time.monotonic()
+    def __init__(self, context: Any, token: str, connection: Connection) -> None:
+        self.context, self.token, self.connection = context, token, connection
+        self.metadata = dict(context.invocation_metadata())
+        self.encode: Callable[[Any], bytes] = wire.dumps
         self.outbox: asyncio.Queue[Any] = asyncio.Queue()
         self.dismissed = asyncio.Event()
         self.revoked = False
@@ -45,21 +54,21 @@ class Peer:
 
         async def read() -> None:
             while (data := await self.context.read()) is not grpc.aio.EOF:
-                self.heard = time.monotonic()
+                self.connection.heard = time.monotonic()
                 handle(data)
 
         async def write() -> None:
             message = heartbeat  # at once, so that the peer knows that it was admitted
             with contextlib.suppress(grpc.aio.BaseError, asyncio.InvalidStateError):
                 while True:
-                    await self.context.write(wire.dumps(message))
+                    await self.context.write(self.encode(message))
                     try:
                         async with asyncio.timeout(messages.HEARTBEAT_S):
                             message = await self.outbox.get()
                     except TimeoutError:
                         message = heartbeat
 
-        self.heard = time.monotonic()
+        self.connection.heard = time.monotonic()
         tasks = [asyncio.ensure_future(job) for job in (read(), write(), self.dismissed.wait())]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -75,8 +84,8 @@ class TrackerService:
         self.dispatcher = Dispatcher(time.monotonic)
         self._identity = identity
         self._peers: dict[BoardEntry | JobEntry, Peer] = {}
-        self._blobs = BlobStore(CACHE_BYTES, tempfile.TemporaryFile)
-        self._awaited: dict[str, tuple[asyncio.Future[Blob], set[JobEntry]]] = {}
+        self._connections = weakref.WeakValueDictionary[str, Connection]()
+        self._depot = Depot(self.dispatcher)
 
     def handler(self) -> grpc.GenericRpcHandler:
         both = set(Bearer)
@@ -85,6 +94,7 @@ class TrackerService:
             "Work": (grpc.stream_stream_rpc_method_handler, self._work, {Bearer.USER}),
             "List": (grpc.unary_unary_rpc_method_handler, self._list, both),
             "Put": (grpc.stream_unary_rpc_method_handler, self._put, both),
+            "Held": (grpc.unary_unary_rpc_method_handler, self._held, both),
             "Get": (grpc.unary_stream_rpc_method_handler, self._get, both),
         }
         return grpc.method_handlers_generic_handler(
@@ -107,7 +117,7 @@ class TrackerService:
             }
             for peer in self._peers.values():
                 peer.revoked = valid[peer.token] is None
-                if peer.revoked or time.monotonic() - peer.heard > messages.SILENCE_S:
+                if peer.revoked or time.monotonic() - peer.connection.heard > messages.SILENCE_S:
                     peer.dismissed.set()
             self.dispatcher.review()
 
@@ -135,8 +145,11 @@ class TrackerService:
                 f"{metadata.get('protocol')} (release {metadata.get('release')}): "
                 "install the same release on both sides",
             )
+        connection = self._connections.setdefault(context.peer(), Connection())
         try:
-            return await method(request, Peer(context, token))
+            return await method(request, Peer(context, token, connection))
+        except UnreachableError as error:
+            await context.abort(StatusCode.NOT_FOUND, str(error))
         except (Error, DecodeError, ValueError) as error:
             await context.abort(StatusCode.INVALID_ARGUMENT, str(error))
         except OSError as error:
@@ -149,7 +162,17 @@ class TrackerService:
         board = self.dispatcher.join_board(first.hello, peer.outbox.put_nowait)
         log.info("board %s joined with key %s", board.name, first.hello.key)
 
+        def notify(text: str) -> None:
+            if job := self.dispatcher.job_served_by(board):
+                job.send(ToJob(notice=f"board {board.name}: {text[:MAX_NOTICE_CHARS]}"))
+
+        peer.connection.notify = notify
+        if "parcels" in peer.metadata.get("abilities", "").split(","):
+            peer.encode = self._depot.wrap
+
         def handle(message: FromBoard) -> None:
+            if message.notice:
+                notify(message.notice)
             board.sensors = message.sensors or board.sensors
             if message.started and message.started == board.running:
                 board.started = True
@@ -177,7 +200,7 @@ class TrackerService:
             same_name = (old.hello.key, old.name) == (hello.key, hello.name)
             if same_name and old.hello.instance != hello.instance:
                 peer, asked = self._peers[old], time.monotonic()
-                while old in self._peers and peer.heard < asked:
+                while old in self._peers and peer.connection.heard < asked:
                     if time.monotonic() - asked > NAME_CLASH_S:
                         self.dispatcher.leave_board(old, expected=False)
                         peer.dismissed.set()
@@ -187,10 +210,13 @@ class TrackerService:
     async def _work(self, _: object, peer: Peer) -> None:
         first = await self._first(peer, FromJob)
         job = self.dispatcher.join_job(first.hello, peer.outbox.put_nowait)
+        peer.connection.notify = lambda text: job.send(ToJob(notice=text))
 
         def handle(data: bytes) -> None:
-            if trial := wire.loads(FromJob, data).trial:
-                self.dispatcher.submit(job, trial, len(data))
+            if (message := wire.loads(FromJob, data)).parcel:
+                message = wire.loads(FromJob, data := self._depot.unwrap(message.parcel))
+            if message.trial:
+                self.dispatcher.submit(job, message.trial, len(data))
                 self.dispatcher.dispatch()
 
         try:
@@ -220,33 +246,18 @@ class TrackerService:
         is_user = self._identity.bearer_of(peer.token) is Bearer.USER
         return wire.dumps(messages.Farm(self.dispatcher.status() if is_user else (), RELEASE))
 
-    async def _put(self, chunks: AsyncIterator[bytes], _: Peer) -> bytes:
-        blob = self._blobs.begin()
-        async for data in chunks:
-            blob.append(wire.loads(messages.Chunk, data).data)
-        self._blobs.add(blob)
-        if awaited := self._awaited.pop(blob.digest, None):
-            awaited[0].set_result(blob)
-        return wire.dumps(messages.BlobName(blob.digest))
+    async def _held(self, request: bytes, _: Peer) -> bytes:
+        return wire.dumps(self._depot.held(wire.loads(messages.BlobName, request).digest))
+
+    async def _put(self, requests: AsyncIterator[bytes], peer: Peer) -> bytes:
+        async def chunks() -> AsyncIterator[messages.Chunk]:
+            async for data in requests:
+                peer.connection.heard = time.monotonic()
+                yield wire.loads(messages.Chunk, data)
+
+        meter = Meter("sending to the tracker", peer.connection.notify)
+        return wire.dumps(await self._depot.put(peer.metadata.get("digest", ""), chunks(), meter))
 
     async def _get(self, request: bytes, peer: Peer) -> None:
-        digest = wire.loads(messages.BlobName, request).digest
-        blob = self._blobs.get(digest) or await self._ask_for(digest)
-        if blob is None:
-            await peer.context.abort(StatusCode.NOT_FOUND, "no job has that tensor")
-        else:
-            for chunk in blob.chunks():
-                await peer.context.write(wire.dumps(messages.Chunk(chunk)))
-
-    async def _ask_for(self, digest: str) -> Blob | None:
-        """Each job that has the blob is asked once, however many boards are waiting for it."""
-        future, asked = self._awaited.setdefault(digest, (asyncio.Future(), set()))
-        while not future.done() and (jobs := self.dispatcher.jobs_holding(digest)):
-            if asked.isdisjoint(jobs):
-                asked.add(jobs[0])
-                jobs[0].send(ToJob(need=digest))
-            await asyncio.wait([future], timeout=BLOB_POLL_S)
-        if future.done():
-            return future.result()
-        self._awaited.pop(digest, None)
-        return None
+        async for chunk in self._depot.get(wire.loads(messages.BlobName, request)):
+            await peer.context.write(wire.dumps(chunk))

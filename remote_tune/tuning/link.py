@@ -5,44 +5,43 @@ import os
 import tempfile
 import threading
 import uuid
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import psutil
 
 from remote_tune.protocol.address import Address
-from remote_tune.protocol.blobs import digest_of
+from remote_tune.protocol.blobs import BlobStore, digest_of
 from remote_tune.protocol.channel import Channel, Conversation
 from remote_tune.protocol.errors import Error, UnreachableError
+from remote_tune.protocol.line import Line
 from remote_tune.protocol.messages import FromJob, JobHello, Pool, ToJob
+from remote_tune.protocol.meter import Meter, Notify
 from remote_tune.protocol.tokens import Token
 from remote_tune.protocol.trial import Result, Trial
 from remote_tune.workloads.base import Array
 
-Notify = Callable[[str], None]
-
-MAX_RETRY_S = 2.0
+OUTPUT_CACHE_BYTES = 64 << 20
 
 
-class Link:
+class Link(Line[ToJob]):
     def __init__(
         self, address: Address, token: Token, key: str, device: str, priority: int, notify: Notify
     ) -> None:
-        self._address, self._token, self._notify = address, token, notify
+        super().__init__(address, token, BlobStore(OUTPUT_CACHE_BYTES, tempfile.TemporaryFile))
+        self._notify = notify
         name = f"{psutil.Process().username()}:{os.getpid()}"
         self._hello = JobHello(uuid.uuid4().hex, name, key, device, priority)
         self.pool = Pool(boards=1, jobs=1)
         self._lock = threading.Lock()
         self._waiting: dict[str, tuple[Trial, Future[Result]]] = {}
-        self._conversation: Conversation[ToJob] | None = None
         self._failure: Error | None = None
-        self._closed = threading.Event()
+        self._lost = self._withdrawn = False
         # Tensors wait on disk, since a board may ask for any of them at any time.
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115 (closed by close)
         self._offered: dict[str, tuple[int, int]] = {}
         self._uploads = ThreadPoolExecutor(2)
-        self._thread = threading.Thread(target=self._keep_connected, daemon=True)
+        self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
     def offer(self, values: Array) -> str:
@@ -70,47 +69,47 @@ class Link:
 
     def fetch(self, digest: str) -> bytes:
         """Raises UnreachableError if the tracker no longer has it."""
-        assert self._conversation
-        data = b"".join(self._conversation.channel.get(digest))
-        if digest_of(data) != digest:
-            raise UnreachableError("an output arrived incomplete")
-        return data
+        try:
+            return self._download(digest, Meter("receiving an output", self._notify).count).read()
+        except OSError as error:
+            raise Error(f"cannot write to {tempfile.gettempdir()}: {error.strerror}") from None
 
     def withdraw(self) -> None:
         """Drop every trial that is still queued: the tracker does so when a stream ends."""
         with self._lock:
             if self._waiting and self._conversation:
+                self._withdrawn = True
                 self._conversation.close()
                 self._conversation = None
             self._waiting.clear()
 
     def close(self) -> None:
-        self._closed.set()
+        self._stop()
         self._fail(Error("the session is closed"))
         self._thread.join(1.0)
         self._uploads.shutdown(cancel_futures=True)
         self._spool.close()
 
-    def _keep_connected(self) -> None:
-        delay_s, lost = 0.05, False
-        while not self._closed.is_set() and not self._failure:
-            conversation = None
-            try:
-                with Channel(self._address, self._token) as channel:
-                    for message in (conversation := self._greet(channel)):
-                        if lost:
-                            self._notify("the tracker is back")
-                        delay_s, lost = 0.05, False
-                        self._handle(message, channel)
-            except UnreachableError as error:
-                withdrawn = conversation is not None and self._conversation is None
-                if not (lost or withdrawn or self._failure):
-                    self._notify(f"{error}; waiting for it to come back")
-                    self.pool, lost = Pool(boards=0, jobs=1), True
-            except Error as error:
-                self._fail(error)
-            self._closed.wait(delay_s)
-            delay_s = min(2 * delay_s, MAX_RETRY_S)
+    def _run(self) -> None:
+        try:
+            self._keep_connected()
+        except Error as error:
+            self._fail(error)
+
+    def _on_join(self) -> None:
+        if self._lost:
+            self._notify("the tracker is back")
+        self._lost = self._withdrawn = False
+
+    def _on_loss(self, error: Exception) -> None:
+        if self._withdrawn:
+            self._withdrawn = False
+        elif not (self._lost or self._failure):
+            self._notify(f"{error}; waiting for it to come back")
+            self.pool, self._lost = Pool(boards=0, jobs=1), True
+
+    def _report(self, text: str) -> None:
+        self._notify(text)
 
     def _greet(self, channel: Channel) -> Conversation[ToJob]:
         with self._lock:
@@ -121,7 +120,7 @@ class Link:
                 self._conversation.send(FromJob(trial=trial))
             return self._conversation
 
-    def _handle(self, message: ToJob, channel: Channel) -> None:
+    def _on_message(self, message: ToJob, channel: Channel) -> None:
         if pool := message.pool:
             if pool.boards == 0 < self.pool.boards:
                 self._notify(f"no board with key {self._hello.key} is left; waiting for one")
@@ -131,7 +130,7 @@ class Link:
         if message.notice:
             self._notify(message.notice)
         if message.need in self._offered:
-            self._uploads.submit(self._upload, channel, message.need)
+            self._uploads.submit(self._supply, channel, message.need)
         if result := message.result:
             with self._lock:
                 _, future = self._waiting.pop(result.id, (None, None))
@@ -140,7 +139,7 @@ class Link:
             elif future:
                 future.set_result(result)
 
-    def _upload(self, channel: Channel, digest: str) -> None:
+    def _supply(self, channel: Channel, digest: str) -> None:
         offset, size = self._offered[digest]
         try:
             spool = mmap.mmap(self._spool.fileno(), 0, access=mmap.ACCESS_READ)

@@ -15,6 +15,7 @@ import numpy as np
 from remote_tune.protocol.address import Address, clean_name
 from remote_tune.protocol.errors import Error, UnreachableError, UsageError
 from remote_tune.protocol.folders import tracker_folder
+from remote_tune.protocol.meter import Notify
 from remote_tune.protocol.program import Program
 from remote_tune.protocol.tokens import Bearer, find_token
 from remote_tune.protocol.trial import Outcome, Result, Timing, Trial
@@ -25,7 +26,7 @@ from remote_tune.tuning.builders import Builders
 from remote_tune.tuning.case import ONCE, Case, run_limit_s
 from remote_tune.tuning.farm import list_boards
 from remote_tune.tuning.job import Budget, Job, Progress
-from remote_tune.tuning.link import Link, Notify
+from remote_tune.tuning.link import Link
 from remote_tune.tuning.pair import LocalPair
 from remote_tune.tuning.records import Records
 from remote_tune.tuning.results import Execution, RunResult, TuneResult, target_text

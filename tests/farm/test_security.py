@@ -94,7 +94,7 @@ def test_limits_are_refused_by_name_and_the_tracker_lives_on(farm):
             talk = Conversation(line, "Work", messages.ToJob, HELLO, messages.FromJob)
             talk.send(messages.FromJob(trial=Trial("x" * messages.MAX_MESSAGE_BYTES, "device", ())))
             list(talk)
-        with pytest.raises(remote_tune.Error, match="lost the tracker"):
+        with pytest.raises(remote_tune.Error, match="no job has that tensor"):
             list(line.get("../tracker/user.token"))
     assert farm.boards() == ()
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import os
 import re
 import signal
@@ -104,6 +105,7 @@ class Program(psutil.Popen):
 class Farm:
     def __init__(self, folder, *tracker_options):
         self.folder, self.programs, self.port = folder, [], 0
+        self._numbers = itertools.count()
         self.identity = Identity(tracker_folder())
         self.start_tracker(*tracker_options)
 
@@ -122,7 +124,7 @@ class Farm:
         return self.identity.token(Bearer(bearer)).reveal()
 
     def spawn(self, *arguments, env=None):
-        program = Program(arguments, self.folder / f"{len(self.programs)}.log", env)
+        program = Program(arguments, self.folder / f"{next(self._numbers)}.log", env)
         self.programs.append(program)
         return program
 

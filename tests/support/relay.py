@@ -1,13 +1,15 @@
-"""A TCP relay on loopback that can stop passing bytes, as a pulled cable does."""
+"""A TCP relay on loopback that can pass bytes slowly, or stop as a pulled cable does."""
 
 import contextlib
 import socket
 import threading
+import time
 
 
 class Relay:
-    def __init__(self, port):
+    def __init__(self, port, bytes_per_s=None):
         self._port, self._sockets = port, []
+        self.bytes_per_s, self.passed_bytes = bytes_per_s, 0
         self.connected = threading.Event()
         self.connected.set()
         self._listener = socket.create_server(("127.0.0.1", 0))
@@ -43,8 +45,14 @@ class Relay:
                     threading.Thread(target=self._pump, args=ends, daemon=True).start()
 
     def _pump(self, source, target):
+        due = 0.0
         with contextlib.suppress(OSError):
-            while data := source.recv(1 << 16):
+            while data := source.recv(4096 if self.bytes_per_s else 1 << 16):
+                if self.bytes_per_s:
+                    # A late wake-up is made good, up to a point, so that the rate holds.
+                    due = max(due, time.monotonic() - 0.05) + len(data) / self.bytes_per_s
+                    time.sleep(max(0.0, due - time.monotonic()))
                 self.forward(target, data)
+                self.passed_bytes += len(data)
             self.connected.wait()
             target.shutdown(socket.SHUT_WR)
