@@ -8,7 +8,7 @@ import remote_tune
 from remote_tune import Role, UsageError, load_model, run_model
 from remote_tune.models.running import assemble_best
 from tests.support import lite
-from tests.support.farm import command
+from tests.support.farm import called
 from tests.support.networks import Network, assert_agrees, small_classifier
 
 HOSTILE = 'in"); exit(1); /* ../é\n'
@@ -88,7 +88,7 @@ def test_float16_is_used_only_when_asked_and_its_error_is_reported(cpu, tmp_path
     assert {workload.dtype for workload in half.model.workloads} == {"float16"}
     assert half.outputs["scores"].dtype == np.float32
     assert 1e-5 < half.error < 1e-2
-    assert "against the float32 model" in str(half)
+    assert "ONNX Runtime agrees on each of" in str(half)
 
 
 def test_tflite_in_float_and_in_integers(cpu, tmp_path):
@@ -148,17 +148,17 @@ def test_a_damaged_file_is_named(tmp_path, keep):
 def test_the_commands(home, tmp_path):
     path = small_classifier(tmp_path / "My Model.ONNX", batch="N")
     words = (path, "--shape", "image = 1x3x16x16", "--device", "cpu")
-    done = command("tune", *words, "--trials", 8, "--json")
+    done = called("tune", *words, "--trials", 8, "--json")
     *layers, whole = map(json.loads, done.stdout.splitlines())
     assert (sum(layer["trials"] for layer in layers), done.returncode) == (8, 0)
     assert [row["schedule"] for row in whole["layers"]].count("tuned") == 4
     np.save(tmp_path / "x.npy", image := np.ones((1, 3, 16, 16), "f4"))
-    done = command("run", *words, "--input", "image=x.npy", "--output", "y.npy", cwd=tmp_path)
-    assert re.search(r"%  tuned +conv2d.*latency .* end to end", done.stdout, re.DOTALL)
+    done = called("run", *words, "--input", "image=x.npy", "--output", "y.npy", cwd=tmp_path)
+    assert re.search(r"%  tuned +n1 +conv2d.*latency .* end to end", done.stdout, re.DOTALL)
     assert_agrees(path, {"image": image}, {"scores": np.load(tmp_path / "y.npy")})
     assert (
-        "generic schedule, not searched: softmax"
-        in command("explain", *words, "--profile", "rk3399").stdout
+        "generic schedule, not searched: Softmax"
+        in called("explain", *words, "--profile", "rk3399").stdout
     )
 
 

@@ -6,7 +6,8 @@ So rounding cannot build up from layer to layer, and each can be held to its own
 import dataclasses
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any
+
+import numpy as np
 
 from remote_tune.models.checking.allowances import Allowance, difference, error, largest
 from remote_tune.models.checking.pieces import FileGraph, FileOperator, Piece
@@ -39,8 +40,10 @@ ROUGH = {
     "SOFTMAX": 2,
     "UNIDIRECTIONAL_SEQUENCE_LSTM": 3,
 }
-# The runtime gives as many rows as it finds, and we pad them to the most that there can be.
+# The runtime gives as many rows as it finds, and we add rows of -1 up to the most possible.
 PADDED = {"NonMaxSuppression"}
+# These round their floats to int8 inside, where a tie may go either way.
+QUANTIZING = {"DynamicQuantizeMatMul": 2e-3}
 MOST_BYTES = 256 << 20  # fetched in one run
 
 
@@ -71,7 +74,8 @@ class OperatorCheck:
         Returns the outputs of the model that exposed them, and whether one run exposed all.
         """
         ends = self._model.imported.outputs
-        known = {*self._inputs, *self.computed.intersection([*names, *ends])}
+        padded = (x.outputs[0] for x in self._graph.operators if x.kind in PADDED)
+        known = {*self._inputs, *self.computed.intersection([*names, *ends, *padded])}
         batches = list(self._batches(self._graph.pieces({*known, *ends}, known)))
         ours: Arrays = {}
         for batch in batches or [[]]:
@@ -110,9 +114,9 @@ class OperatorCheck:
                 refusals.append(str(reason))
                 continue
             pairs = {name: (ours[name], theirs[name]) for name in piece.outputs}
-            if any(operator.kind in PADDED for operator in (*before, last)):
+            if last.kind in PADDED:
                 self.is_padded = True
-                pairs = {name: common_rows(*pair) for name, pair in pairs.items()}
+                pairs = {n: (a, _padded(b, len(a))) for n, (a, b) in pairs.items()}
             found = [
                 f"{n!r} {x}" for n, pair in pairs.items() if (x := difference(*pair, allowance))
             ]
@@ -135,12 +139,12 @@ class OperatorCheck:
         results = [name for operator in operators for name in operator.outputs]
         tensors = self._model.imported.tensors
         dtypes = {tensors[name].dtype for name in (*inputs, *results) if name in tensors}
-        relative = FLOAT
+        kinds = [operator.kind for operator in operators]
+        relative = max(QUANTIZING.get(kind, FLOAT) for kind in kinds)
         if self._model.is_halved or "float16" in dtypes:
             relative = HALF + HALF_ROUNDING * math.sqrt(self._terms_in_half(results))
         term = max((largest(x) for x in inputs.values() if x.dtype.kind == "f"), default=0)
         allowance = Allowance(relative, FLOOR * min(term, LARGEST_TERM))
-        kinds = [operator.kind for operator in operators]
         if self._model.quantized:
             steps = sum(ROUGH.get(kind, 1) for kind in kinds)
             share = 1.0 if steps > 1 else 0.1 if kinds[0] in PRODUCTS else 0.35
@@ -160,8 +164,5 @@ class OperatorCheck:
         )
 
 
-def common_rows(ours: Array, theirs: Array) -> tuple[Array, Array]:
-    """Without our padding, where ours is no smaller on any axis."""
-    fits = ours.ndim == theirs.ndim and all(map(int.__ge__, ours.shape, theirs.shape))
-    rows: Any = (*map(slice, theirs.shape), ...)
-    return (ours[rows] if fits else ours), theirs
+def _padded(values: Array, rows: int) -> Array:
+    return np.pad(values, [(0, max(rows - len(values), 0)), (0, 0)], constant_values=-1)

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from remote_tune.models.checking.allowances import Allowance, difference, error
 from remote_tune.models.checking.operators import (
@@ -10,13 +11,13 @@ from remote_tune.models.checking.operators import (
     Execute,
     Mismatch,
     OperatorCheck,
-    common_rows,
 )
 from remote_tune.models.checking.pieces import FileGraph
 from remote_tune.models.checking.process import CannotRun, RemoteFile
 from remote_tune.models.model import Model
 from remote_tune.protocol.devices import Device
 from remote_tune.tuning.cards import counted
+from remote_tune.workloads.base import Array
 
 END_TO_END = Allowance(1e-3)
 # Each layer may be as right as float16 allows, and the model of no use.
@@ -152,5 +153,12 @@ def _first_fault(ours: Arrays, theirs: Arrays) -> str:
 
 
 def _distance(ours: Arrays, theirs: Arrays) -> float:
-    pairs = (common_rows(values, theirs[name]) for name, values in ours.items())
+    pairs = (_common_rows(values, theirs[name]) for name, values in ours.items())
     return max(error(a, b) if a.shape == b.shape else math.inf for a, b in pairs)
+
+
+def _common_rows(ours: Array, theirs: Array) -> tuple[Array, Array]:
+    """Without our padding, where ours is no smaller on any axis."""
+    fits = ours.ndim == theirs.ndim and all(map(int.__ge__, ours.shape, theirs.shape))
+    rows: Any = (*map(slice, theirs.shape), ...)
+    return (ours[rows] if fits else ours), theirs
