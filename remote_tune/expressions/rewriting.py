@@ -68,7 +68,7 @@ def rebuilt(node: Node, operands: Sequence[Expr]) -> Expr:
         return cast(args[0], node.dtype)
     if op == "select":
         return select(*args)
-    if node.value is None and op != "splat":
+    if node.value is None and op not in ("splat", "bitcast"):
         return apply(op, *args)
     if op == "splat":
         return splat(args[0], node.lanes)

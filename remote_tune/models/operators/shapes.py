@@ -115,11 +115,13 @@ def pad(
     fill: Value | None = None,
 ) -> Value:
     """Before and after, for each axis, in NumPy's modes. A negative border cuts first."""
-    cuts = {
-        axis: slice(max(-int(before), 0), size - max(-int(after), 0))
-        for axis, (size, (before, after)) in enumerate(zip(x.shape, borders, strict=True))
-    }
-    x, borders = take(g, x, cuts), [[max(int(n), 0) for n in pair] for pair in borders]
+    borders = [[int(n) for n in pair] for pair in borders]
+    if mode != "constant":
+        cuts = {
+            axis: slice(max(-before, 0), max(size - max(-after, 0), 0))
+            for axis, (size, (before, after)) in enumerate(zip(x.shape, borders, strict=True))
+        }
+        x, borders = take(g, x, cuts), [[max(n, 0) for n in pair] for pair in borders]
     shape = [size + sum(pair) for size, pair in zip(x.shape, borders, strict=True)]
 
     def padded(*i: Expr) -> Expr:
