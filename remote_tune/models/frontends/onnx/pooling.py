@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from remote_tune.expressions import formulas
 from remote_tune.expressions import functions as f
 from remote_tune.expressions.nodes import Expr, Node, cast, constant, select
-from remote_tune.models.building import GraphBuilder
+from remote_tune.models.building import GraphBuilder, Unsupported
 from remote_tune.models.frontends.onnx.calls import Call, converts
 from remote_tune.models.frontends.onnx.convolutions import slides_of
 from remote_tune.models.operations import Value
@@ -31,8 +31,14 @@ def _windows(g: GraphBuilder, call: Call) -> tuple[Value, list[Slide], list[int]
 
 @converts("AveragePool")
 def average_pool(g: GraphBuilder, call: Call) -> Value:
-    count_padding = bool(call.get("count_include_pad"))
-    return shapes.channels_first(g, windows.average_pool(g, *_windows(g, call), count_padding))
+    (x, slides, sizes), count_padding = _windows(g, call), bool(call.get("count_include_pad"))
+    for slide, size, extent in zip(slides, sizes, x.shape[1:-1], strict=True):
+        if count_padding and slide.dilation > 1 and size > slide.count(extent):
+            raise Unsupported(
+                "ONNX's tests and ONNX Runtime disagree on a dilated window that counts "
+                "its padding and hangs over it"
+            )
+    return shapes.channels_first(g, windows.average_pool(g, x, slides, sizes, count_padding))
 
 
 @converts("MaxPool")

@@ -27,9 +27,12 @@ def scaled(g: GraphBuilder, x: Value, factor: float) -> Value:
     return g.map(times, x)
 
 
+def _swapped(g: GraphBuilder, x: Value, is_wanted: bool) -> Value:
+    return shapes.transpose(g, x, [*range(x.rank - 2), -1, -2]) if is_wanted and x.rank > 1 else x
+
+
 def gemm_operands(g: GraphBuilder, call: Call, a: Value, b: Value) -> list[Value]:
-    flagged = ((a, call.get("transA")), (b, call.get("transB")))
-    return [shapes.transpose(g, x, (1, 0) if is_turned else (0, 1)) for x, is_turned in flagged]
+    return [_swapped(g, a, call.get("transA")), _swapped(g, b, call.get("transB"))]
 
 
 @converts("Gemm")

@@ -7,7 +7,7 @@ from remote_tune.expressions.nodes import Expr, Node, cast, select
 from remote_tune.models.building import GraphBuilder
 from remote_tune.models.frontends.onnx.calls import Call, converts
 from remote_tune.models.operations import Value
-from remote_tune.models.operators import reductions, shapes
+from remote_tune.models.operators import reductions, sequences, shapes
 from remote_tune.models.operators.reductions import Term
 from remote_tune.models.operators.shapes import axis_of
 
@@ -85,3 +85,10 @@ def softmax(g: GraphBuilder, call: Call) -> Value:
         rows.shape, lambda *i: f.equal(best.at(*i), cast(i[axis], "int32")).astype(x.dtype)
     )
     return shapes.reshape(g, marks, x.shape)
+
+
+@converts("CumSum", "CumProd")
+def cumulative(g: GraphBuilder, call: Call) -> Value:
+    kind, (axis,) = "add" if call.operator == "CumSum" else "mul", call.need_numbers("axis", 1)
+    exclusive, reverse = bool(call.get("exclusive")), bool(call.get("reverse"))
+    return sequences.cumulative(g, kind, call[0], axis, exclusive, reverse)

@@ -11,7 +11,7 @@ from remote_tune.models.frontends.onnx.calls import Call, converts
 from remote_tune.models.frontends.onnx.control import stacked
 from remote_tune.models.frontends.onnx.convolutions import biased
 from remote_tune.models.frontends.onnx.norms import affine, statistics
-from remote_tune.models.frontends.onnx.products import scaled
+from remote_tune.models.frontends.onnx.products import gemm_operands, scaled
 from remote_tune.models.operations import Value
 from remote_tune.models.operators import products, reductions, shapes
 
@@ -32,12 +32,9 @@ def quick_gelu(g: GraphBuilder, call: Call) -> Value:
 
 @converts("com.microsoft.FusedMatMul")
 def fused_matmul(g: GraphBuilder, call: Call) -> Value:
-    def operand(x: Value, letter: str) -> Value:
-        call.choice(f"transBatch{letter}", (0,))
-        is_turned = call.get(f"trans{letter}") and x.rank > 1
-        return shapes.transpose(g, x, [*range(x.rank - 2), -1, -2]) if is_turned else x
-
-    product = products.matmul(g, operand(call[0], "A"), operand(call[1], "B"))
+    call.choice("transBatchA", (0,))
+    call.choice("transBatchB", (0,))
+    product = products.matmul(g, *gemm_operands(g, call, call[0], call[1]))
     return scaled(g, product, call.get("alpha", 1.0))
 
 
