@@ -37,6 +37,7 @@ def command(
     Example: remote-tune explain matmul a=512x512 b=512x512 --profile rk3399
     """
     from remote_tune.export.manifest import write_program
+    from remote_tune.models.layers import describe
     from remote_tune.tuning.explanation import explain, profile_target
 
     if (sample is None) != (output is None):
@@ -51,7 +52,7 @@ def command(
             written += 1
     for layer in subject.model.layers if subject.model and not as_json else ():
         if not hasattr(layer, "workload"):
-            click.echo(f"generic schedule, not searched: {layer}")
+            click.echo(f"generic schedule, not searched: {describe(layer)}")
     if output:
         options.notice(f"wrote {written} candidates under {output}")
     return refusals.status

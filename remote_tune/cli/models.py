@@ -52,7 +52,7 @@ def read_model(
     fixed = {}
     for pair in fix:
         name, _, text = (part.strip() for part in pair.partition("="))
-        if name in fixed:
+        if name.lower() in map(str.lower, fixed):
             raise UsageError(f"--fix {name} is given twice: keep one")
         if not name or (value := _fixed_value(text)) is None:
             raise UsageError(f"--fix {pair} should be NAME=NUMBER or NAME=FILE.npy")
