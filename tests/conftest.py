@@ -54,7 +54,7 @@ def pair(session_home):
 @pytest.fixture(scope="session")
 def cpu(pair):
     with remote_tune.Session(
-        key=pair.key, tracker=pair.tracker, token=pair.token, device="cpu"
+        key=pair.key, tracker=pair.tracker, token=pair.token, device="cpu", builders=1
     ) as session:
         yield session
 
@@ -62,12 +62,12 @@ def cpu(pair):
 @pytest.fixture(scope="session")
 def opencl(pair):
     with remote_tune.Session(
-        key=pair.key, tracker=pair.tracker, token=pair.token, device="opencl"
+        key=pair.key, tracker=pair.tracker, token=pair.token, device="opencl", builders=1
     ) as session:
         yield session
 
 
 @pytest.fixture(scope="session")
 def rk3399(session_home):
-    with remote_tune.Session(simulate="rk3399", device="opencl") as session:
+    with remote_tune.Session(simulate="rk3399", device="opencl", builders=1) as session:
         yield session

@@ -66,8 +66,8 @@ def command(
 
     arrays = models.inputs_to_check(inputs, subject.model)
     refusals, display = options.Refusals(), Display()
-    if where["builders"] is None and subject.device is None:
-        where["builders"] = "auto"  # starts them now; a kernel's own source needs none
+    if where["builders"] is None and "cpu" in (where["device"] or "").lower():
+        where["builders"] = "auto"  # so that they load TVM while the board is being found
     with Session(**where, notify=display.notice) as session:
         if model := subject.model:
             from remote_tune.models.results import TuningSummary

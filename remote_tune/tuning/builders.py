@@ -2,12 +2,13 @@
 
 import atexit
 import contextlib
+import importlib
 import logging
 import os
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from multiprocessing import resource_tracker
@@ -18,9 +19,11 @@ from remote_tune.protocol.interrupts import children_shielded
 from remote_tune.protocol.lifeline import follow_parent
 from remote_tune.protocol.program import Program
 from remote_tune.schedules.candidates import Candidate
+from remote_tune.workloads.base import Operator
 
 MAX_DEFAULT_BUILDERS = 4  # each takes about 250 MB
 MAX_BUILDERS = 256
+STARTING_S = 1.0  # about what it costs to start them
 QUEUE_CLOSING_S = 0.5
 
 T = TypeVar("T")
@@ -48,12 +51,11 @@ def build(candidate: Buildable) -> Built:
         return Built(None, f"{type(error).__name__}: {error}"[-2000:], time.monotonic() - started)
 
 
-def _prepare(parent: int) -> None:
+def _prepare(parent: int, modules: Sequence[str]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     follow_parent(parent)
-    import remote_tune.compiler.kernel
-    import remote_tune.compiler.lowering  # noqa: F401
-
+    for module in modules:
+        importlib.import_module(module)
     os.nice(19)  # the board may be this very machine, and its timings come first
 
 
@@ -70,18 +72,19 @@ def _let_queues_close() -> None:
 class Builders:
     """`where` is "auto", a number of local processes, or the address of a Dask scheduler.
 
-    Local ones start at once if `where` is given, and otherwise when they are first needed.
+    Local ones start when they are first needed, and load TVM only if a kernel needs it.
+    With "auto" they do both at once, for a job that is sure to need them.
     """
 
     def __init__(self, where: int | str | None = None) -> None:
-        self._stack = contextlib.ExitStack()
+        self._stack, self._built_here_s = contextlib.ExitStack(), 0.0
         text = str("auto" if where is None else where).strip().lower()
         if text == "auto":
             text = str(min(os.cpu_count() or 1, MAX_DEFAULT_BUILDERS))
         self._local = text.isdecimal() and 0 < int(text) <= MAX_BUILDERS
         if self._local:
             self.count = int(text)
-            self._executor = None if where is None else self._processes()
+            self._executor = self._processes("tvm") if where == "auto" else None
         elif text.startswith(("tcp://", "tls://")):
             self._executor = self._cluster(text)
         else:
@@ -90,11 +93,17 @@ class Builders:
             )
 
     def submit(self, candidate: Candidate) -> Future[Built]:
-        if candidate.template.uses_tvm:
+        if candidate.template.uses_tvm and not self._quicker_here(candidate):
             return self.call(build, candidate)
         future: Future[Built] = Future()
-        future.set_result(build(candidate))
+        future.set_result(built := build(candidate))
+        self._built_here_s += built.seconds
         return future
+
+    def _quicker_here(self, candidate: Candidate) -> bool:
+        """Our own OpenCL is only text, and a short job is over before builders would pay."""
+        only_text = isinstance(candidate.workload, Operator) and candidate.target.device.opencl
+        return bool(only_text) and not self._executor and self._built_here_s < STARTING_S
 
     def call(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
         self._executor = self._executor or self._processes()
@@ -109,7 +118,7 @@ class Builders:
     def close(self) -> None:
         self._stack.close()
 
-    def _processes(self) -> Executor:
+    def _processes(self, *modules: str) -> Executor:
         # Unlike multiprocessing's, loky's workers do not run the user's script again, and can
         # receive a template that was defined in a notebook.
         import loky
@@ -118,13 +127,13 @@ class Builders:
         executor = loky.ProcessPoolExecutor(
             self.count,
             initializer=_prepare,
-            initargs=(os.getpid(),),
+            initargs=(os.getpid(), modules),
             env={"OPENBLAS_NUM_THREADS": "1"},
         )
         self._stack.callback(executor.shutdown, kill_workers=True)
         resource_tracker.ensure_running()  # starting it would lift the shield
         with children_shielded():
-            executor.submit(int)  # starts them, so that TVM loads while the board is found
+            executor.submit(int)  # starts them
         return executor
 
     def _cluster(self, address: str) -> Executor:

@@ -10,7 +10,7 @@ import pytest
 
 from remote_tune.cli.group import cli
 from remote_tune.cli.options import duration
-from tests.support.farm import BIN, command
+from tests.support.farm import BIN, called, command
 
 SMALL = ("matmul", "a=6x4", "b=4x5")
 FIRST = "conv2d input=1x3x224x224 weight=64x3x7x7 stride=3 pad=2"
@@ -65,7 +65,7 @@ def test_run_reads_and_writes_arrays_however_they_were_saved(home, tmp_path):
     np.save(tmp_path / "my a.npy", np.asfortranarray(a, "f4"))
     np.save(tmp_path / "b.npy", b.astype(">f4"))
     files = ("--input", "A = my a.npy", "--input", "b=b.npy", "--output", "c")
-    done = command("run", *SMALL, *files, "--json", cwd=tmp_path)
+    done = called("run", *SMALL, *files, "--json", cwd=tmp_path)
     assert json.loads(done.stdout)["latency_ms"] > 0
     assert (np.load(tmp_path / "c") == a @ b).all()
 
@@ -73,7 +73,7 @@ def test_run_reads_and_writes_arrays_however_they_were_saved(home, tmp_path):
 def test_a_list_goes_on_past_a_line_that_the_device_refuses(home, tmp_path):
     lines = ["matmul a=4x4 b=4x4 dtype=float64", "matmul a=4x4 b=4x4"]
     (tmp_path / "LIST.TXT").write_text("\r\n".join(lines))
-    done = command("tune", tmp_path / "LIST.TXT", "--simulate", "rk3588", "--trials", 2, "--json")
+    done = called("tune", tmp_path / "LIST.TXT", "--simulate", "rk3588", "--trials", 2, "--json")
     assert [json.loads(line)["workload"] for line in done.stdout.splitlines()] == lines[1:]
     assert done.returncode == 1
     assert "has no float64" in done.stderr
@@ -125,7 +125,8 @@ def test_bad_input_gets_one_line(home, tmp_path, words, status, cause):
     np.savez(tmp_path / "pair.npz", a=np.ones(2))
     np.save(tmp_path / "objects.npy", np.array([{}]))
     np.save(tmp_path / "wide.npy", np.ones((4, 6), "f4"))
-    done = command(*words.replace("SMALL", " ".join(SMALL)).split(), cwd=tmp_path)
+    run = command if words.startswith("server") else called  # it takes over the signals
+    done = run(*words.replace("SMALL", " ".join(SMALL)).split(), cwd=tmp_path)
     assert_one_line(done, status, cause)
 
 
@@ -142,17 +143,17 @@ def test_an_unknown_key_lists_those_that_exist(farm):
 
 
 def test_an_unreachable_tracker(home):
-    token = command("token", "USER").stdout
+    token = called("token", "USER").stdout
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         where = ("--tracker", f"127.0.0.1:{closed.getsockname()[1]}", "--token", token)
-        assert_one_line(command("tune", *SMALL, "--key", "k", *where), 1, "no tracker answers")
+        assert_one_line(called("tune", *SMALL, "--key", "k", *where), 1, "no tracker answers")
 
 
 def test_explain_accounts_for_the_space_and_writes_samples(home, tmp_path):
     words = ("explain", FIRST, "--profile", "rk3399")
-    assert re.search(r"-[\d,]+  factor <= 16: ", command(*words).stdout)
-    done = command(*words, "--max-split", 4, "--json", "--sample", 3, "-o", tmp_path / "out")
+    assert re.search(r"-[\d,]+  factor <= 16: ", called(*words).stdout)
+    done = called(*words, "--max-split", 4, "--json", "--sample", 3, "-o", tmp_path / "out")
     (template,) = json.loads(done.stdout)["templates"]
     assert template["knobs"]["tile_rows"] == [1, 2, 3, 4]
     assert (
@@ -167,14 +168,14 @@ def test_explain_accounts_for_the_space_and_writes_samples(home, tmp_path):
 
 def test_profiles():
     assert "rk3399" in [
-        profile["name"] for profile in json.loads(command("profiles", "--json").stdout)
+        profile["name"] for profile in json.loads(called("profiles", "--json").stdout)
     ]
-    assert re.search(r"rk3399 +Mali-T860 +256", command("profiles").stdout)
+    assert re.search(r"rk3399 +Mali-T860 +256", called("profiles").stdout)
 
 
 @pytest.mark.parametrize("name", cli.commands)
 def test_help_has_an_example(name):
-    assert "Example: " in command(name, "--help").stdout
+    assert "Example: " in (command if name == "server" else called)(name, "--help").stdout
 
 
 def test_help_loads_nothing_heavy():

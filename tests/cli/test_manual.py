@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from remote_tune.cli.group import cli
-from tests.support.farm import BIN, ROOT, command, stored
+from tests.support.farm import BIN, ROOT, called, command, stored
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 
@@ -34,7 +34,7 @@ def test_the_readmes_three_commands_reach_a_board(farm, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text = blocks("README.md", "sh")[1].replace("0.0.0.0", "127.0.0.1 --port 0")
     pack, tracker, server, tune = lines(text.replace("&&", "\n"))
-    assert command(*pack[1:], program=pack[0]).returncode == 0
+    assert (pack[0], called(*pack[1:]).returncode) == ("remote-tune", 0)
     address = farm.spawn(BIN / tracker[0], *tracker[1:]).expect(r"listening on (\S+)")[1]
     filled = {"python3": sys.executable, "HOST:9190": address, "TOKEN": farm.token("board")}
     farm.spawn(*(filled.get(word, word) for word in server)).expect("joined")
@@ -55,8 +55,11 @@ def test_the_readmes_three_commands_reach_a_board(farm, tmp_path, monkeypatch):
 )
 def test_the_python_examples_run(home, tmp_path, page, number, printed):
     (tmp_path / "scale.cl").write_text(blocks("docs/own-kernels.md", "c")[0])
-    (tmp_path / "example.py").write_text(blocks(f"docs/{page}", "python")[number])
-    done = command("example.py", program="python", cwd=tmp_path)
+    code = blocks(f"docs/{page}", "python")[number]
+    if "meta_schedule" in code:
+        code = f"import tests.support.stock as stock; stock.skip_unused_intrinsics()\n{code}"
+    (tmp_path / "example.py").write_text(code)
+    done = command("example.py", program="python", cwd=tmp_path, env={"PYTHONPATH": str(ROOT)})
     assert (done.returncode, printed in done.stdout) == (0, True), done.stdout + done.stderr
 
 

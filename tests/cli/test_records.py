@@ -10,7 +10,7 @@ from remote_tune import Error
 from remote_tune.tuning import merging
 from remote_tune.tuning.entries import ModelRun
 from remote_tune.tuning.records import Records
-from tests.support.farm import command
+from tests.support.farm import called
 from tests.support.history import GPU, SIMULATED, add_study
 
 FORMULA = '=HYPERLINK("x"),\n\x1b[2J[red]'
@@ -25,7 +25,7 @@ def records(home):
 
 
 def listed():
-    return json.loads(command("records", "list", "--json").stdout)
+    return json.loads(called("records", "list", "--json").stdout)
 
 
 def test_list_show_and_remove(records):
@@ -33,16 +33,16 @@ def test_list_show_and_remove(records):
         (1, 10, 1.0, False),
         (2, 5, 1.0, True),
     ]
-    assert "not on the board" in command("records").stdout.splitlines()[2]
-    shown = command("records", "show", 1).stdout
+    assert "not on the board" in called("records").stdout.splitlines()[2]
+    shown = called("records", "show", 1).stdout
     assert ("8 ok, 2 wrong_result" in shown, "[red]" in shown, "\x1b" in shown) == (
         True,
         True,
         False,
     )
-    assert len(json.loads(command("records", "show", 1, "--json").stdout)["records"]) == 10
+    assert len(json.loads(called("records", "show", 1, "--json").stdout)["records"]) == 10
 
-    refused = command("records", "remove", 1, 7)
+    refused = called("records", "remove", 1, 7)
     assert (refused.returncode, "no study has the id 7" in refused.stderr, len(listed())) == (
         2,
         True,
@@ -50,7 +50,7 @@ def test_list_show_and_remove(records):
     )
     second = records.studies()[1]
     trial = next(records.trials(second))
-    assert command("records", "remove", 2).returncode == 0
+    assert called("records", "remove", 2).returncode == 0
     assert ([s["id"] for s in listed()], list(records.trials(second))) == ([1], [])
     assert records.study("third", GPU, 1).id == 3
     with pytest.raises(Error, match="removed while it ran"):
@@ -58,7 +58,7 @@ def test_list_show_and_remove(records):
 
 
 def test_csv_has_every_trial_and_no_formula(records):
-    rows = list(csv.DictReader(io.StringIO(command("records", "export").stdout)))
+    rows = list(csv.DictReader(io.StringIO(called("records", "export").stdout)))
     assert [row["simulated"] for row in rows] == ["False"] * 10 + ["True"] * 5
     assert (rows[4]["message"], rows[4]["latency_ms"], rows[4]["config.n"]) == (
         "'" + FORMULA.replace("\x1b", " "),
@@ -69,13 +69,13 @@ def test_csv_has_every_trial_and_no_formula(records):
         float(rows[0]["latency_ms"])
         == next(records.trials(records.studies()[0])).measurement.latency_ms
     )
-    assert command("records", "export", "-o", records.path).returncode == 2
+    assert called("records", "export", "-o", records.path).returncode == 2
     assert len(listed()) == 2
 
 
 def test_t4_meets_kernel_tuners_own_schema(records, tmp_path):
-    assert "give its id" in command("records", "export", "--format", "T4").stderr
-    command("records", "export", 2, "-o", path := tmp_path / "OUT.JSON")
+    assert "give its id" in called("records", "export", "--format", "T4").stderr
+    called("records", "export", 2, "-o", path := tmp_path / "OUT.JSON")
     written = json.loads(path.read_text())
     name = f"kernel_tuner/schema/T4/{written['schema_version']}/results-schema.json"
     jsonschema.validate(
@@ -106,7 +106,7 @@ def test_merging_keeps_ours_adds_theirs_and_can_be_repeated(records, tmp_path):
         add_study(other, "first", range(8, 12), words=FORMULA)
         theirs = contents(other)
     before = path.read_bytes()
-    assert command("records", "merge", path, path).stdout.split("\n")[:2] == [
+    assert called("records", "merge", path, path).stdout.split("\n")[:2] == [
         f"{path}: 5 new trials",
         f"{path}: 0 new trials",
     ]

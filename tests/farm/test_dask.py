@@ -1,6 +1,6 @@
 import json
 
-from tests.support.farm import BIN, command
+from tests.support.farm import BIN, called
 
 
 def test_a_dask_cluster_does_the_building(farm):
@@ -8,9 +8,9 @@ def test_a_dask_cluster_does_the_building(farm):
     scheduler = farm.spawn(BIN / "dask", "scheduler", "--port", 0, *flags)
     address = scheduler.expect(r"Scheduler at: +(tcp://\S+)")[1]
     words = ("tune", "matmul", "a=32x32", "b=32x32", "--device", "cpu", "--trials", 6, "--json")
-    assert "has no workers" in command(*words, "--builders", address).stderr
+    assert "has no workers" in called(*words, "--builders", address).stderr
     worker = farm.spawn(BIN / "dask", "worker", address, "--nthreads", 1, "--no-nanny", *flags)
     worker.expect("Registered to")
-    done = command(*words, "--builders", address)
+    done = called(*words, "--builders", address)
     assert json.loads(done.stdout)["outcomes"] == {"ok": 6}, done.stderr
     assert any("tvm" in mapping.path for mapping in worker.memory_maps())

@@ -12,6 +12,7 @@ from tests.support.programs import doubles, gated_program
 from tests.support.relay import Relay
 
 TUNE = ("tune", "matmul", "a=96x96", "b=96x96", "--device", "cpu", "--threads", "1", "--json")
+TUNE += ("--builders", "1")
 
 
 class Gated:

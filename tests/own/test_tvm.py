@@ -10,6 +10,7 @@ from tvm.s_tir import meta_schedule as ms
 
 import remote_tune
 from tests.support.farm import ROOT, stored
+from tests.support.stock import skip_unused_intrinsics
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +63,7 @@ def test_a_schedule_that_cannot_fit_is_refused_with_a_split_that_would(rk3399):
 
 @pytest.mark.parametrize("device", ["cpu", "rk3399"])
 def test_the_real_metaschedule_measures_on_our_boards(request, tmp_path, device):
+    skip_unused_intrinsics()
     session, function = request.getfixturevalue(device), matmul()
 
     def tune(pair, folder):
