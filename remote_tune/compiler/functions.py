@@ -1,8 +1,10 @@
 """A user's own scheduled TVM function as a Program."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import tvm
 from tvm import s_tir, tirx
 
@@ -42,6 +44,19 @@ def buffers_of(function: Any, outputs: int) -> list[Buffer]:
         role = Role.OUTPUT if position >= count - outputs else Role.INPUT
         buffers.append(Buffer(name, str(parameter.dtype), shape, role))
     return buffers
+
+
+def evaluate(function: Any, inputs: Sequence[Any], outputs: Sequence[Buffer]) -> list[Any]:
+    """Run an unscheduled function on this machine."""
+    function = function.with_attr("global_symbol", "main").without_attr("tirx.is_scheduled")
+    blanks = [np.zeros(output.shape, output.dtype) for output in outputs]
+    tensors = [
+        tvm.runtime.tensor(np.reshape(array, [int(size) for size in parameter.shape]))
+        for array, parameter in zip([*inputs, *blanks], function.params, strict=True)
+    ]
+    tvm.tirx.build(function, "llvm")(*tensors)
+    results = zip(tensors[len(inputs) :], outputs, strict=True)
+    return [tensor.numpy().reshape(output.shape) for tensor, output in results]
 
 
 def compile_function(source: Any, device: Device, threads: int, outputs: int) -> Program:
