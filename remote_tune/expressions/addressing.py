@@ -3,12 +3,22 @@
 An `element` is known to lie in its buffer. A `peek` may not, and its value is then unused.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from remote_tune.expressions import rewriting
 from remote_tune.expressions.formulas import clamp
-from remote_tune.expressions.nodes import INDEX, Expr, Node, bounds, constant, make, variable
+from remote_tune.expressions.nodes import (
+    INDEX,
+    Expr,
+    Node,
+    bounds,
+    constant,
+    make,
+    terms_of,
+    variable,
+)
 
 READS = ("element", "peek")
 
@@ -47,3 +57,19 @@ def merged(roots: Sequence[Node], axes: Sequence[Node]) -> tuple[list[Node], lis
         else:
             roots, kept[-1] = joined, whole
     return roots, kept
+
+
+def parted(
+    roots: Sequence[Node], axes: Sequence[Node], lanes: int
+) -> tuple[list[Node], list[Node]]:
+    """Split the last axis where an index divides it, so that its vectors are whole again."""
+    last = axes[-1] if axes else None
+    divisions = (x for x in rewriting.walk(*roots) if x.op in ("floordiv", "mod"))
+    runs = [x.value for x in divisions if terms_of(x.args[0])[0].get(last) == 1]  # type: ignore[arg-type]
+    if last is None or not runs or (run := math.gcd(last.high + 1, *runs)) < max(2, lanes // 2):
+        return list(roots), list(axes)
+    outer = variable(f"{last.value}/", (last.high + 1) // run)
+    inner = variable(f"{last.value}%", run)
+    split = [rewriting.substitute(root, {last: outer * run + inner}) for root in roots]
+    kept = [*axes[:-1], *(x for x in (outer, inner) if isinstance(x, Node))]
+    return [constant(x, root.dtype) for x, root in zip(split, roots, strict=True)], kept

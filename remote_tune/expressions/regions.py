@@ -9,6 +9,8 @@ from remote_tune.expressions import rewriting
 from remote_tune.expressions.formulas import Formula, Shape
 from remote_tune.expressions.nodes import INDEX, Node, bounds, linear, terms_of
 
+Box = tuple[Shape, Shape]  # its first coordinates, and its shape
+
 MAX_REGIONS = 12  # past this, tests are cheaper than more code; one axis is always cut in full
 
 

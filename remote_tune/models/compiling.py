@@ -47,7 +47,8 @@ def compile_model(model: Model, target: Target, choose: Choose) -> Compiled:
             schedule = "tuned" if is_tuned else "default"
         elif isinstance(layer, Compute):
             formula = places.formula(layer.formula)
-            loops.emit(builder, limits, "formula", formula, places[layer.output].named("output"))
+            output, done = places[layer.output].named("output"), places.written.get(layer, ())
+            loops.emit(builder, limits, "formula", formula, output, written=done)
         else:
             inputs, outputs = ([places[x] for x in xs] for xs in (layer.inputs, layer.outputs))
             layer.emit(builder, limits, inputs, outputs)

@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from remote_tune.expressions.formulas import Formula
 from remote_tune.models.operations import Compute, Convolution, Origin, Procedure, Product, Value
+from remote_tune.workloads.attention import Attention
 from remote_tune.workloads.base import Operator, shape_text
 from remote_tune.workloads.conv2d import Conv2d
 from remote_tune.workloads.matmul import Matmul
@@ -16,7 +18,7 @@ MAX_NAMED_OPERATORS = 4
 class TunedLayer:
     origins: tuple[Origin, ...]
     output: Value
-    workload: Operator
+    workload: Operator | Attention
     operands: Mapping[str, Value]  # by the workload's names for them
     # What becomes of the workload's sums, which it reads as `sums`. It stands in for the
     # workload's own residual and activation, or its softmax, and may do more.
@@ -24,6 +26,11 @@ class TunedLayer:
     sums: Value | None = None
 
     @property
+    def is_bare(self) -> bool:
+        """Whether it is a sum of products, with nothing folded into it yet."""
+        return isinstance(self.workload, Operator) and not self.workload.bias and not self.formula
+
+    @cached_property
     def inputs(self) -> list[Value]:
         others = self.formula.sources if self.formula else []
         return [*self.operands.values(), *(value for value in others if value is not self.sums)]

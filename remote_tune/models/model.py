@@ -15,6 +15,7 @@ from remote_tune.models.layers import Layer, TunedLayer, as_tuned
 from remote_tune.models.operations import Compute, Convolution, Product, Value
 from remote_tune.models.passes import PASSES
 from remote_tune.protocol.program import Buffer, Role
+from remote_tune.workloads.attention import Attention
 from remote_tune.workloads.base import Array, Operator, random_values
 
 
@@ -66,14 +67,15 @@ class Model:
     def layers(self) -> tuple[Layer, ...]:
         pairs = zip(self.outputs.values(), self.imported.outputs.values(), strict=True)
         copies = (Compute((), output, Formula.of(x.shape, x.at)) for output, x in pairs)
-        graph = Graph.of([*self.imported.graph.operations, *copies], self.outputs.values())
+        operations = [*self.imported.graph.operations, *copies]
+        layers = (as_tuned(x) if isinstance(x, Convolution | Product) else x for x in operations)
+        graph = Graph.of(layers, self.outputs.values())
         for rewrite in self.passes:
             graph = rewrite(graph)
-        layers = (as_tuned(x) if isinstance(x, Convolution | Product) else x for x in graph.steps)
-        return tuple(map(_halved, layers) if self.is_halved else layers)
+        return tuple(map(_halved, graph.layers)) if self.is_halved else graph.layers
 
     @property
-    def workloads(self) -> list[Operator]:
+    def workloads(self) -> list[Operator | Attention]:
         """One for each tuned layer, repeats included."""
         return [layer.workload for layer in self.layers if isinstance(layer, TunedLayer)]
 
@@ -108,6 +110,8 @@ class Model:
 
 def _halved(layer: Layer) -> Layer:
     """Other layers stay in float32: they cost little, and a softmax needs the range."""
-    if not isinstance(layer, TunedLayer) or layer.workload.dtype != "float32":
+    if not isinstance(layer, TunedLayer) or not isinstance(layer.workload, Operator):
+        return layer
+    if layer.workload.dtype != "float32":
         return layer
     return dataclasses.replace(layer, workload=dataclasses.replace(layer.workload, dtype="float16"))

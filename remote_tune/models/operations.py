@@ -1,13 +1,11 @@
 """What a model's graph is made of: tensors, and the few kinds of operation that give them."""
 
-import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from remote_tune.compiler.builder import ProgramBuilder
 from remote_tune.compiler.tensor import Tensor
-from remote_tune.expressions import rewriting
 from remote_tune.expressions.arrays import Array
 from remote_tune.expressions.formulas import Formula, Shape, read
 from remote_tune.expressions.nodes import Expr, Node
@@ -117,26 +115,3 @@ class Procedure:
 
 
 Operation = Compute | Convolution | Product | Procedure
-
-
-def reading(formula: Formula, replacements: Mapping[Value, Value]) -> Formula:
-    def rule(node: Node) -> Node:
-        is_replaced = node.op == "read" and node.value in replacements
-        return read(replacements[node.value], node.args) if is_replaced else node
-
-    return formula.with_body(rewriting.rewrite(formula.body, rule))
-
-
-def with_inputs(operation: Operation, new: Mapping[Value, Value]) -> Operation:
-    """The same operation on other tensors of the same shapes."""
-    if new.keys().isdisjoint(operation.inputs):
-        return operation
-    inputs = [new.get(value, value) for value in operation.inputs]
-    match operation:
-        case Compute():
-            return dataclasses.replace(operation, formula=reading(operation.formula, new))
-        case Convolution():
-            return dataclasses.replace(operation, input=inputs[0], weight=inputs[1])
-        case Product():
-            return dataclasses.replace(operation, a=inputs[0], b=inputs[1])
-    return dataclasses.replace(operation, inputs=tuple(inputs))

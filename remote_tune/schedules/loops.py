@@ -13,12 +13,13 @@ from remote_tune.compiler.kernel import KernelWriter
 from remote_tune.compiler.lanes import Vectoriser, lane, runs
 from remote_tune.compiler.tensor import Tensor, floor_power_of_two, pieces
 from remote_tune.expressions import addressing, rewriting
-from remote_tune.expressions.formulas import Formula, read
+from remote_tune.expressions.formulas import Formula, Shape, read
 from remote_tune.expressions.functions import ELEMENTARY
 from remote_tune.expressions.nodes import INDEX, Expr, Node, constant, terms_of
-from remote_tune.expressions.regions import regions
+from remote_tune.expressions.regions import Box, regions
 from remote_tune.schedules.bounds import ceil_div
 from remote_tune.schedules.limits import Limits
+from remote_tune.schedules.staged_reductions import bounded
 
 FUNCTION_OPERATIONS = 16  # what exp and its like cost
 SHORT_BODY = 24  # operations; a longer one hides its own latency, and would only compile slower
@@ -43,20 +44,42 @@ def emit(
     stem: str,
     formula: Formula,
     target: Tensor,
-    setup: bool = False,
+    written: Sequence[Box] = (),
 ) -> None:
-    """The formula reads Tensors, and has the target's shape."""
+    """The formula reads Tensors, and has the target's shape. Some boxes may be `written`."""
+
+    def stage(part: Formula) -> Tensor:
+        result = builder.scratch("partial", part.shape, part.body.dtype)
+        emit(builder, limits, "reduce", part, result)
+        return result
+
+    if limits.opencl:
+        formula = bounded(formula, stage)
     order = sorted(
         range(len(target.shape)), key=lambda n: (target.shape[n] > 1, -target.strides[n])
     )
     strides = [target.strides[axis] for axis in order]
     nests = []
     for start, part in regions(formula.permuted(order)):
+        if any(_contains(box, order, start, part.shape) for box in written):
+            continue
         offset = sum(map(math.prod, zip(start, strides, strict=True)))
         nests.append(_Nest.of(part, target, strides, offset, limits))
-    with builder.kernel(stem, "float32", operations(formula), setup) as k:
+    with builder.kernel(stem, "float32", operations(formula)) as k:
         for number, indices in k.grids([nest.grid for nest in nests]):
             nests[number].emit(k, indices[::-1])
+
+
+def _contains(box: Box, order: Sequence[int], start: Shape, shape: Shape) -> bool:
+    ends = zip(order, start, shape, strict=True)
+    return all(0 <= first - box[0][axis] <= box[1][axis] - size for axis, first, size in ends)
+
+
+def emit_row(
+    k: KernelWriter, limits: Limits, formula: Formula, target: Tensor, start: Expr
+) -> None:
+    """Inside another kernel. The formula has one axis, and reduces along it."""
+    _Nest.of(formula, target, [1], start, limits).emit(k, [])
 
 
 def copy(builder: ProgramBuilder, limits: Limits, source: Tensor, target: Tensor) -> Tensor:
@@ -75,12 +98,13 @@ class _Nest:
 
     @classmethod
     def of(
-        cls, formula: Formula, target: Tensor, strides: Sequence[int], offset: int, limits: Limits
+        cls, formula: Formula, target: Tensor, strides: Sequence[int], offset: Expr, limits: Limits
     ) -> "_Nest":
         axes = [axis for axis in formula.axes if isinstance(axis, Node)]
         index = sum(map(math.prod, zip(formula.axes, strides, strict=True)), offset)
         body = addressing.addressed(formula.body, axes[-1] if axes else None)
-        (body, place), axes = addressing.merged([body, addressing.element(target, index)], axes)
+        roots, axes = addressing.merged([body, addressing.element(target, index)], axes)
+        (body, place), axes = addressing.parted(roots, axes, limits.lanes)
         sums = [node for node in rewriting.walk(body) if node.op == "reduce"]
         row = [axis for axis in axes if sums and not any(axis in x.variables for x in sums)]
         width = limits.lanes

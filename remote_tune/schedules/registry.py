@@ -1,5 +1,6 @@
 """Every template. A new one is its own file, and one entry here."""
 
+from remote_tune.schedules.attention import FusedAttention, StagedAttention
 from remote_tune.schedules.conv2d import DirectConv2d, PointwiseConv2d
 from remote_tune.schedules.depthwise import Depthwise
 from remote_tune.schedules.dot import DotProducts
@@ -17,5 +18,7 @@ BUILT_IN: list[Template] = [
     Winograd(4),
     TiledMatmul(),
     DotProducts(),
+    FusedAttention(),
+    StagedAttention(),
 ]
 TEMPLATES = [*BUILT_IN, OwnKernel(), OwnSchedule()]

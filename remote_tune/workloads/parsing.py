@@ -8,6 +8,7 @@ from typing import Any
 
 from remote_tune.protocol.errors import UsageError
 from remote_tune.protocol.files import read_text
+from remote_tune.workloads.attention import Attention
 from remote_tune.workloads.base import ACTIVATIONS, DTYPES, Shape, Workload
 from remote_tune.workloads.conv2d import WEIGHT_LAYOUTS, Conv2d
 from remote_tune.workloads.matmul import Matmul
@@ -92,6 +93,11 @@ OPERATORS: dict[str, tuple[Callable[..., Workload], dict[str, Reader], str]] = {
         },
         "matmul a=512x512 b=512x512",
     ),
+    "attention": (
+        Attention,
+        {"query": read_shape, "key": read_shape, "value": read_shape},
+        "attention query=12x128x32 key=12x128x32",
+    ),
 }
 
 
@@ -109,7 +115,7 @@ def parse_operator(text: str) -> Workload:
     if name not in OPERATORS:
         raise UsageError(
             f"unknown operator {name[:40]!r}: "
-            f"use {' or '.join(OPERATORS)}, a .txt list, a model or a kernel's .toml"
+            f"use {', '.join(OPERATORS)}, a .txt list, a model or a kernel's .toml"
         )
     create, readers, example = OPERATORS[name]
     if stray:

@@ -1,5 +1,25 @@
 """Rewrites of a model's graph. Each leaves its values as they were, but for rounding."""
 
 from remote_tune.models.graph import Pass
+from remote_tune.models.passes.attention import fuse_attention
+from remote_tune.models.passes.epilogues import fuse_epilogues
+from remote_tune.models.passes.fusion import fuse_chains, fuse_formulas
+from remote_tune.models.passes.layouts import choose_layouts
+from remote_tune.models.passes.operands import fold_padding, fold_transposes
+from remote_tune.models.passes.reciprocals import share_reciprocals
+from remote_tune.models.passes.repeats import merge_repeats
+from remote_tune.models.passes.scales import fold_scales
 
-PASSES: tuple[Pass, ...] = ()
+PASSES: tuple[Pass, ...] = (
+    choose_layouts,
+    merge_repeats,
+    fold_scales,
+    fuse_chains,
+    fuse_attention,
+    choose_layouts,  # fusing leaves new views
+    fold_padding,
+    fold_transposes,
+    fuse_epilogues,
+    fuse_formulas,
+    share_reciprocals,
+)

@@ -1,0 +1,55 @@
+"""Transposes, reshapes and slices become index arithmetic, and each formula follows its input.
+
+A formula's axes are put in the order in which its main input lies in memory. The channels of a
+convolution then stay innermost through whatever follows, though the file has them first.
+"""
+
+import math
+
+from remote_tune.expressions import rewriting
+from remote_tune.expressions.formulas import Formula
+from remote_tune.expressions.nodes import Node, terms_of
+from remote_tune.models.graph import Graph
+from remote_tune.models.layers import Layer
+from remote_tune.models.operations import Compute, Origin, Value
+from remote_tune.models.passes.inlining import address, inlined, is_rearrangement, joined, like
+
+
+def choose_layouts(graph: Graph) -> Graph:
+    views: dict[Value, Formula] = {}
+    origins: dict[Value, tuple[Origin, ...]] = {}
+    layers: list[Layer] = []
+    for layer in graph.layers:
+        if not isinstance(layer, Compute):
+            layers.append(layer)
+            continue
+        own = joined(*(origins.get(value, ()) for value in layer.inputs), layer.origins)
+        formula = inlined(layer.formula, views)
+        if not is_rearrangement(formula) and (order := _order(formula)) != sorted(order):
+            moved = formula.permuted(order)
+            layers.append(Compute(own, stored := like(layer.output, moved.shape), moved))
+            back = [order.index(axis) for axis in range(len(order))]
+            formula, own = Formula.of(stored.shape, stored.at).permuted(back), ()
+        if is_rearrangement(formula):
+            views[layer.output], origins[layer.output] = formula, own
+        layers.append(Compute(own, layer.output, formula))
+    return graph.with_layers(layers)
+
+
+def _order(formula: Formula) -> list[int]:
+    """Axes of extent 1 keep their places: they cost nothing anywhere."""
+    moving = {axis: n for n, axis in enumerate(formula.axes) if isinstance(axis, Node)}
+    reads = [
+        read
+        for read in rewriting.reads(formula.body)
+        if read.value.data is None and read.variables >= moving.keys()
+    ]
+    if not reads:
+        return list(range(len(formula.shape)))
+    terms, _ = terms_of(address(max(reads, key=lambda read: math.prod(read.value.shape))))
+
+    def stride(axis: Node) -> int:
+        return max((abs(f) for atom, f in terms.items() if axis in atom.variables), default=0)
+
+    slowest = iter(sorted(moving, key=stride, reverse=True))
+    return [moving[next(slowest)] if x in moving else n for n, x in enumerate(formula.axes)]
