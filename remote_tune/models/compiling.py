@@ -12,7 +12,7 @@ from remote_tune.models.placement import Placement
 from remote_tune.protocol.memory import share_buffers
 from remote_tune.protocol.program import Program
 from remote_tune.schedules import loops
-from remote_tune.schedules.candidates import Candidate, limits_for
+from remote_tune.schedules.candidates import Candidate, Candidates, limits_for
 from remote_tune.schedules.limits import Limits, Target
 from remote_tune.tuning.selection import check_fit
 from remote_tune.workloads.base import Workload
@@ -40,6 +40,8 @@ def compile_model(model: Model, target: Target, choose: Choose) -> Compiled:
         builder.label, schedule = str(number), "generic"
         if isinstance(layer, TunedLayer):
             candidate, is_tuned = chosen[layer.workload]
+            if not candidate.template.is_exact and layer.has_whole_weights:
+                candidate, is_tuned = Candidates(layer.workload, target).exact_default, False
             own = limits_for(layer.workload, target)
             candidate.template.emit(
                 builder, layer.workload, own, candidate.config, places.operands(layer)

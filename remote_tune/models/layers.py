@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from remote_tune.expressions.formulas import Formula
 from remote_tune.models.operations import Compute, Convolution, Origin, Procedure, Product, Value
 from remote_tune.workloads.attention import Attention
@@ -29,6 +31,15 @@ class TunedLayer:
     def is_bare(self) -> bool:
         """Whether it is a sum of products, with nothing folded into it yet."""
         return isinstance(self.workload, Operator) and not self.workload.bias and not self.formula
+
+    @cached_property
+    def has_whole_weights(self) -> bool:
+        """Its sums may then be exact, and a quantised model's rounding depends on that."""
+        weights = self.operands.get("weight", self.operands.get("b"))
+        if weights is None or weights.data is None:
+            return False
+        first = weights.data[(0,) * (weights.rank - 1)]
+        return all(np.array_equal(x, np.rint(x)) for x in (first, weights.data))
 
     @cached_property
     def inputs(self) -> list[Value]:

@@ -112,6 +112,6 @@ def _halved(layer: Layer) -> Layer:
     """Other layers stay in float32: they cost little, and a softmax needs the range."""
     if not isinstance(layer, TunedLayer) or not isinstance(layer.workload, Operator):
         return layer
-    if layer.workload.dtype != "float32":
+    if layer.workload.dtype != "float32" or layer.has_whole_weights:
         return layer
     return dataclasses.replace(layer, workload=dataclasses.replace(layer.workload, dtype="float16"))

@@ -89,10 +89,11 @@ class Placement:
             if source in self._tensors or source.data is not None:
                 continue
             part = _strided(self[output], source.shape, places)
-            if part and _is_in_order(part) and self._suits(source, part):
-                if _can_use(self._graph.writers[source], source, part):
-                    self._tensors[source] = part
-                    self.written.setdefault(layer, []).append(box)
+            if not part or not _is_in_order(part) or not self._suits(source, part):
+                continue
+            if _can_use(self._graph.writers[source], source, part):
+                self._tensors[source] = part
+                self.written.setdefault(layer, []).append(box)
 
     def _share(self, layer: Compute) -> None:
         formula, output = layer.formula, layer.output

@@ -95,6 +95,11 @@ class Candidates:
         return int(np.argmax(self.prior))
 
     @property
+    def exact_default(self) -> Candidate:
+        exact = np.concatenate([np.full(len(space), t.is_exact) for t, space in self.spaces])
+        return self[int(np.argmax(self.prior * exact))]
+
+    @property
     def bounds(self) -> tuple[int, int]:
         """The largest work-group and the most outputs a thread; 0 where there is no such bound."""
         limits = self.limits

@@ -85,6 +85,7 @@ def _down_columns(
 
 class Winograd(TiledTemplate):
     rows, columns = "tiles", "channels"
+    is_exact = False
 
     def __init__(self, size: int) -> None:
         self.name = f"winograd{size}"

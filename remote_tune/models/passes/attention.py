@@ -72,11 +72,11 @@ def _between(graph: Graph, weights: Value, second: Layer) -> tuple[Formula, list
             is_private = set(graph.readers[source]) <= set(taken) and source not in graph.outputs
             if not isinstance(writer, Compute) or not is_private:
                 continue
-            if math.prod(source.shape) == math.prod(weights.shape):
-                if not (formula.reductions and writer.formula.reductions):
-                    formula = inlining.inlined(formula, {source: writer.formula})
-                    taken.append(writer)
-                    break
+            is_as_large = math.prod(source.shape) == math.prod(weights.shape)
+            if is_as_large and not (formula.reductions and writer.formula.reductions):
+                formula = inlining.inlined(formula, {source: writer.formula})
+                taken.append(writer)
+                break
         else:
             return formula, taken
 

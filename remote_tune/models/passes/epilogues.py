@@ -63,11 +63,14 @@ def _named_parts(workload: Operator, formula: Formula, node: Node) -> Operator:
             return None
         return users[0], users[0].args[users[0].args[0] is node]
 
-    if (found := after(node, "add")) and (other := found[1]).op == "read":
-        if other.value.data is None and inlining.is_in_step(formula, other):
-            workload, node = dataclasses.replace(workload, residual=True), found[0]
+    if (found := after(node, "add")) and _is_residual(formula, found[1]):
+        workload, node = dataclasses.replace(workload, residual=True), found[0]
     for op, limit, name in (("max", 0, "relu"), ("min", 6, "relu6")):
         if not (found := after(node, op)) or (found[1].op, found[1].value) != ("const", limit):
             break
         workload, node = dataclasses.replace(workload, activation=name), found[0]
     return workload
+
+
+def _is_residual(formula: Formula, node: Node) -> bool:
+    return node.op == "read" and node.value.data is None and inlining.is_in_step(formula, node)

@@ -30,8 +30,7 @@ class _Folding:
         self._name = layer.workload.operands[1].name
         self._scale, self._bias = np.ones(layer.output.shape[-1]), np.zeros(layer.output.shape[-1])
         self._weights = layer.operands[self._name].data
-        # Sums of whole numbers are exact, and a quantised model's rounding depends on that.
-        self._may_scale = self._weights is not None and not _is_whole(self._weights)
+        self._may_scale = self._weights is not None and not layer.has_whole_weights
 
     def follow(self, graph: Graph, new: dict[Layer, list[Layer]]) -> None:
         layer, value, origins = self._layer, self._layer.output, self._layer.origins
@@ -93,10 +92,6 @@ class _Folding:
             operands["bias"] = Value(f"{self._layer.output.name}.bias", bias.shape, dtype, bias)
         workload = dataclasses.replace(self._workload, bias="bias" in operands)
         return dataclasses.replace(self._layer, workload=workload, operands=operands)
-
-
-def _is_whole(weights: Array) -> bool:
-    return all(np.array_equal(x, np.rint(x)) for x in (weights[(0,) * (weights.ndim - 1)], weights))
 
 
 def _by_channel(formula: Formula, node: Node) -> Array | None:
