@@ -12,14 +12,23 @@ from remote_tune.models.frontends.imported import (
 )
 from remote_tune.models.frontends.tflite import (  # noqa: F401
     arithmetic,
+    control,
+    detection,
     images,
+    indexing,
     layouts,
+    mediapipe,
     products,
+    random_bits,
+    recurrent,
     reductions,
+    signals,
+    stablehlo,
+    stablehlo_sums,
 )
 from remote_tune.models.frontends.tflite.conversion import MISMATCHES, Conversion, Shared
+from remote_tune.models.frontends.tflite.converters import CONVERTERS, Complex
 from remote_tune.models.frontends.tflite.file import File
-from remote_tune.models.frontends.tflite.operator import CONVERTERS
 from remote_tune.models.frontends.tflite.scales import QUANTIZED_TYPES
 from remote_tune.models.operations import Value
 from remote_tune.protocol.errors import UsageError
@@ -56,13 +65,16 @@ def _imported(request: Request, file: File) -> Imported:
     outputs = {}
     for number in cuts or graph.outputs:
         item, tensor = main.item(number), graph.tensors[number]
+        item = item.pairs(main.g) if isinstance(item, Complex) else item
         if not isinstance(item, Value) or tensor.dtype == "string":
             raise Unsupported(f"its output {tensor.name!r} has the type {tensor.dtype}")
         outputs[tensor.name] = item
     values = {
         number: item
         for number, item in main.items.items()
-        if isinstance(item, Value) and graph.tensors[number].dtype != "string"
+        if isinstance(item, Value)
+        and graph.tensors[number].dtype != "string"
+        and not graph.tensors[number].is_state
     }
     quantized = {
         graph.tensors[number].name: scales
@@ -93,11 +105,13 @@ def _add_inputs(request: Request, main: Conversion) -> tuple[dict[str, Value], d
     inputs, fixed = {}, {}
     for name, shape in input_shapes(declared, request.shapes).items():
         dtype = main.graph.tensors[tensors[name]].dtype
+        if is_complex := dtype == "complex64":
+            shape, dtype = (*shape, 2), "float32"
         value = main.g.value(shape, dtype)
         if name in given:
             fixed[name] = fixed_input(name, given[name], shape, dtype)
             value = main.g.constant(fixed[name])
         else:
             inputs[name] = value
-        main.items[tensors[name]] = value
+        main.items[tensors[name]] = Complex.of(main.g, value) if is_complex else value
     return inputs, fixed

@@ -11,7 +11,7 @@ from remote_tune.expressions import functions as f
 from remote_tune.expressions.formulas import clamp
 from remote_tune.expressions.nodes import Expr, Node, apply, constant, make, select
 from remote_tune.models.building import Unsupported, element
-from remote_tune.models.frontends.tflite.operator import Complex, Operator, converts, limited
+from remote_tune.models.frontends.tflite.converters import Complex, Operator, converts, limited
 from remote_tune.models.operations import Value
 from remote_tune.models.operators import shapes
 

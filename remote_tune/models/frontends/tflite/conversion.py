@@ -8,8 +8,7 @@ import numpy as np
 
 from remote_tune.models.building import DTYPES, GraphBuilder, Unsupported
 from remote_tune.models.frontends.imported import Step
-from remote_tune.models.frontends.tflite.file import ABSENT, File, Node, Subgraph
-from remote_tune.models.frontends.tflite.operator import (
+from remote_tune.models.frontends.tflite.converters import (
     CONVERTERS,
     MOVERS,
     Complex,
@@ -18,6 +17,7 @@ from remote_tune.models.frontends.tflite.operator import (
     NotConstant,
     Operator,
 )
+from remote_tune.models.frontends.tflite.file import ABSENT, File, Node, Subgraph
 from remote_tune.models.frontends.tflite.scales import Scales, scales_of
 from remote_tune.models.operations import Origin, Value
 
@@ -46,6 +46,7 @@ class Conversion:
         self.steps: list[Step] = []
         self._shared, self._depth = shared, depth
         self._guessed: set[int] = set()  # tensors at or after a refusal
+        self._has_refused = False
 
     def item(self, number: int) -> Item:
         if number not in self.items:
@@ -55,13 +56,16 @@ class Conversion:
     def scales(self, number: int) -> Scales | None:
         return scales_of(self._shared.file, self.graph, self.graph.tensors[number])
 
-    def call(self, g: GraphBuilder, subgraph: int, arguments: Sequence[Item]) -> list[Item]:
+    def subgraph(self, number: int) -> Subgraph:
+        return self._shared.file.subgraphs[number]
+
+    def call(self, subgraph: int, arguments: Sequence[Item]) -> list[Item]:
         if self._depth == MAX_DEPTH:
             raise Unsupported(f"its graphs call each other over {MAX_DEPTH} deep")
-        inner = Conversion(self._shared, g, self._shared.file.subgraphs[subgraph], self._depth + 1)
+        inner = Conversion(self._shared, self.g, self.subgraph(subgraph), self._depth + 1)
         inner.items = dict(zip(inner.graph.inputs, arguments, strict=True))
         inner.run(inner.graph.outputs)
-        if inner._guessed:
+        if inner._has_refused:
             raise _Reported
         return [inner.item(number) for number in inner.graph.outputs]
 
@@ -128,10 +132,12 @@ class Conversion:
         follows = may_follow and self._guessed.intersection(node.inputs)
         if not follows and not isinstance(error, _Reported):
             self._shared.problems.setdefault(node.name, why)
-        self._guessed.update([*node.outputs, len(self.graph.tensors)])
+        self._guessed.update(node.outputs)
+        self._has_refused = True
         for number in node.outputs:
             tensor = self.graph.tensors[number]
-            self.items[number] = Value("%refused", tensor.shape, tensor.dtype)
+            guess = Value("%refused", tensor.shape, tensor.dtype.replace("complex64", "float32"))
+            self.items[number] = Complex(guess, guess) if tensor.dtype == "complex64" else guess
 
     def _stored(self, number: int) -> Item:
         tensor, g = self.graph.tensors[number], self.g

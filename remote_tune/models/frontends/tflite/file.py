@@ -37,6 +37,7 @@ class Tensor:
 @dataclass(frozen=True)
 class Node:
     name: str  # of the operator
+    version: int
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     options: dict[str, Any]
@@ -61,7 +62,7 @@ class File:
         self._data = data
         model = schema.ModelT.InitFromPackedBuf(data, 0)
         self._buffers = [self._bytes(x.data, x.offset, x.size) for x in model.buffers or ()]
-        self._names = [_operator_name(code) for code in model.operatorCodes or ()]
+        self._codes = model.operatorCodes or []
         self.subgraphs = [self._subgraph(graph) for graph in model.subgraphs or ()]
         if not self.subgraphs or not self.subgraphs[0].outputs:
             raise ValueError("it has no graph")
@@ -117,8 +118,9 @@ class File:
         options, defaults = (vars(table), vars(type(table)())) if table else ({}, {})
         place = (operator.largeCustomOptionsOffset, operator.largeCustomOptionsSize)
         custom = self._bytes(operator.customOptions, *place).tobytes()
-        name, tensors = self._names[operator.opcodeIndex], (operator.inputs, operator.outputs)
-        return Node(name, whole(tensors[0]), whole(tensors[1]), options, defaults, custom)
+        code = self._codes[operator.opcodeIndex]
+        inputs, outputs = whole(operator.inputs), whole(operator.outputs)
+        return Node(_operator_name(code), code.version, inputs, outputs, options, defaults, custom)
 
 
 def whole(numbers: Any) -> tuple[int, ...]:

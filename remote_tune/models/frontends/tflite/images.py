@@ -6,14 +6,14 @@ from remote_tune.expressions import formulas, functions
 from remote_tune.expressions.formulas import within
 from remote_tune.expressions.nodes import Expr, Node, apply, select
 from remote_tune.models.building import Unsupported
-from remote_tune.models.frontends.tflite.operator import Operator, converts
+from remote_tune.models.frontends.tflite.converters import Operator, converts
 from remote_tune.models.frontends.tflite.products import slides
 from remote_tune.models.operations import Value
 from remote_tune.models.operators import resizing, windows
 from remote_tune.models.operators.windows import Slide
 
 
-def _windows(op: Operator) -> list[Slide]:
+def pooling_slides(op: Operator) -> list[Slide]:
     taps = [op.option("filterHeight"), op.option("filterWidth")]
     return slides(op, taps, op.input(0).shape[1:-1])
 
@@ -27,7 +27,7 @@ def _limited(op: Operator, x: Value) -> Value:
 
 @converts("MAX_POOL_2D")
 def max_pool(op: Operator) -> Value:
-    y = windows.pool(op.g, "max", op.input(0), _windows(op))
+    y = windows.pool(op.g, "max", op.input(0), pooling_slides(op))
     return y if op.activation_name == "NONE" else _limited(op, y)
 
 
@@ -36,9 +36,11 @@ def average_pool(op: Operator) -> Value:
     """LiteRT averages whole numbers as they are stored, with ties away from 0."""
     g, x = op.g, op.input(0)
     if functions.is_float(x.dtype):
-        return op.activated(windows.average_pool(g, x, _windows(op)))
-    sums = windows.pool(g, "add", g.cast(x, "int32"), _windows(op))
-    counts = windows.pool(g, "add", g.constant(np.ones((1, *x.shape[1:3], 1), "i4")), _windows(op))
+        return op.activated(windows.average_pool(g, x, pooling_slides(op)))
+    sums = windows.pool(g, "add", g.cast(x, "int32"), pooling_slides(op))
+    counts = windows.pool(
+        g, "add", g.constant(np.ones((1, *x.shape[1:3], 1), "i4")), pooling_slides(op)
+    )
 
     def mean(total: Node, count: Node) -> Expr:
         return (total + select(total > 0, count >> 1, -(count >> 1))) / count
@@ -48,7 +50,7 @@ def average_pool(op: Operator) -> Value:
 
 @converts("L2_POOL_2D")
 def l2_pool(op: Operator) -> Value:
-    means = windows.average_pool(op.g, op.g.map(lambda x: x * x, op.real(0)), _windows(op))
+    means = windows.average_pool(op.g, op.g.map(lambda x: x * x, op.real(0)), pooling_slides(op))
     return op.activated(op.g.map(functions.sqrt, means))
 
 

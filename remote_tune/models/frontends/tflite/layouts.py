@@ -10,7 +10,7 @@ from remote_tune.expressions.formulas import clamp
 from remote_tune.expressions.functions import equal
 from remote_tune.expressions.nodes import INDEX, Expr, select
 from remote_tune.models.building import GraphBuilder, Unsupported, broadcast_shape, element
-from remote_tune.models.frontends.tflite.operator import Complex, Operator, converts
+from remote_tune.models.frontends.tflite.converters import Complex, Operator, converts
 from remote_tune.models.operations import Value
 from remote_tune.models.operators import shapes
 from remote_tune.models.operators.shapes import axis_of

@@ -13,7 +13,7 @@ from ai_edge_litert import schema_py_generated as schema
 from remote_tune.expressions.functions import is_float
 from remote_tune.models.building import Unsupported
 from remote_tune.models.frontends.tflite.arithmetic import centered
-from remote_tune.models.frontends.tflite.operator import Operator, converts
+from remote_tune.models.frontends.tflite.converters import Operator, converts
 from remote_tune.models.operations import Value
 from remote_tune.models.operators import products, shapes
 from remote_tune.models.operators.windows import Slide

@@ -5,7 +5,7 @@ import math
 from remote_tune.expressions import functions
 from remote_tune.expressions.nodes import Expr
 from remote_tune.models.frontends.tflite.arithmetic import centered
-from remote_tune.models.frontends.tflite.operator import Operator, converts
+from remote_tune.models.frontends.tflite.converters import Operator, converts
 from remote_tune.models.operations import Value
 from remote_tune.models.operators import reductions
 

@@ -4,7 +4,7 @@ It notes which inputs and options were read, so that any other is refused and ne
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -19,6 +19,7 @@ from remote_tune.models.building import GraphBuilder, Unsupported
 from remote_tune.models.frontends.tflite import file
 from remote_tune.models.frontends.tflite.scales import QUANTIZED_TYPES, Scales
 from remote_tune.models.operations import Value
+from remote_tune.models.operators import shapes
 from remote_tune.models.operators.quantization import dequantize, quantize
 
 ACTIVATION_NAMES = file.names_in(schema.ActivationFunctionType)
@@ -39,6 +40,15 @@ class Complex:
     real: Value
     imaginary: Value
 
+    @classmethod
+    def of(cls, g: GraphBuilder, pairs: Value) -> "Complex":
+        return cls(*(shapes.gather(g, pairs, g.constant(n), -1) for n in (0, 1)))
+
+    def pairs(self, g: GraphBuilder) -> Value:
+        """As a model's inputs and outputs hold them: in a last axis of two floats."""
+        parts = [shapes.reshape(g, x, (*x.shape, 1)) for x in (self.real, self.imaginary)]
+        return shapes.concatenate(g, parts, -1)
+
 
 @dataclass(frozen=True)
 class Handle:
@@ -55,13 +65,16 @@ class Scope(Protocol):
 
     g: GraphBuilder
     graph: file.Subgraph
+    items: dict[int, Item]
     resources: dict[Handle, Any]
 
     def item(self, number: int) -> Item: ...
 
     def scales(self, number: int) -> Scales | None: ...
 
-    def call(self, g: GraphBuilder, subgraph: int, arguments: Sequence[Item]) -> list[Item]: ...
+    def subgraph(self, number: int) -> file.Subgraph: ...
+
+    def call(self, subgraph: int, arguments: Sequence[Item]) -> list[Item]: ...
 
 
 class Operator:
@@ -141,7 +154,10 @@ class Operator:
         return self.node.custom_options
 
     def open_custom_options(self) -> None:
-        self._options |= file.flexible(self.custom_bytes())
+        self.add_options(file.flexible(self.custom_bytes()))
+
+    def add_options(self, options: Mapping[str, Any]) -> None:
+        self._options.update(options)
 
     def refuse_unread(self) -> None:
         unread = [
@@ -171,6 +187,11 @@ class Operator:
             scale, zero = self.g.constant(scales.scale), self.g.constant(scales.zero)
             return quantize(self.g, x, scale, zero, "round")
         return x
+
+    def keep_state(self, n: int, state: Value) -> None:
+        """An input that the operator changes in place."""
+        if self.tensor(n).is_state:
+            self.scope.items[self.node.inputs[n]] = state
 
     def zero(self) -> Value:
         """As the output stores it."""
