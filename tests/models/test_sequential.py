@@ -10,7 +10,7 @@ from remote_tune.models.frontends.imported import Imported
 from remote_tune.models.model import Model
 from remote_tune.models.operators import recurrences, scattering, sequences, sorting, suppression
 from remote_tune.models.running import assemble_best
-from tests.support.lite import outputs_of
+from tests.support.generated import outputs_of
 
 DEVICES = pytest.mark.parametrize("device", ["cpu", "opencl"])
 

@@ -7,7 +7,6 @@ quantised weights alone, the weights become floats and the input keeps its preci
 
 from collections.abc import Callable, Sequence
 
-import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from remote_tune.expressions.functions import is_float
@@ -17,8 +16,6 @@ from remote_tune.models.frontends.tflite.converters import Operator, converts
 from remote_tune.models.operations import Value
 from remote_tune.models.operators import products, shapes
 from remote_tune.models.operators.windows import Slide
-
-SHRINK = 2.0**-14  # changes no digit, and keeps sums of bytes within float16's range
 
 
 def layer(
@@ -38,11 +35,11 @@ def layer(
                 offsets = g.map(lambda a, b: a.astype("float32") * b, offsets, unit)
             y = g.map(lambda a, b: a + b.astype(a.dtype), y, shapes.reshape(g, offsets, [-1]))
         return op.activated(y if op.output_scales() else g.cast(y, op.output().dtype))
-    sums = multiply(centered(op, data), g.map(lambda w: w * SHRINK, centered(op, weights)))
+    sums = multiply(centered(op, data), centered(op, weights))
     if op.has(bias):
-        offsets = g.map(lambda b: b.astype("float32") * SHRINK, op.input(bias))
+        offsets = g.cast(op.input(bias), "float32")
         sums = g.map(lambda a, b: a + b, sums, shapes.reshape(g, offsets, [-1]))
-    ratios = source.scale * factors.scale.reshape(-1) / result.scale / np.float32(SHRINK)
+    ratios = source.scale * factors.scale.reshape(-1) / result.scale
     return op.rounded(g.map(lambda a, b: a * b, sums, g.constant(ratios)))
 
 

@@ -18,8 +18,15 @@ from remote_tune.models.operators import products, reductions, scattering, shape
 from remote_tune.models.operators.windows import Slide
 
 KINDS = {
-    "ADD": "add", "MUL": "mul", "MULTIPLY": "mul", "MAXIMUM": "max", "MINIMUM": "min",
-    "AND": "and", "OR": "or", "ALL": "and", "ANY": "or",
+    "ADD": "add",
+    "MUL": "mul",
+    "MULTIPLY": "mul",
+    "MAXIMUM": "max",
+    "MINIMUM": "min",
+    "AND": "and",
+    "OR": "or",
+    "ALL": "and",
+    "ANY": "or",
 }
 FUNCTION_NAMES = file.names_in(schema.ReduceWindowFunction)
 
