@@ -3,9 +3,7 @@
 import dataclasses
 import queue
 import re
-import tempfile
 import threading
-from pathlib import Path
 
 from remote_tune.bridge.lender import Lender, Loan, Unavailable
 from remote_tune.protocol.address import Address
@@ -32,21 +30,19 @@ class Bridge:
             first = None if self._lender.is_tracker else Loan(self._lender)
         except Unavailable as error:
             raise Error(f"{error}; check --tvm-server and --tvm-key") from None
-        # An empty root has no sensors. This machine's say nothing of the boards.
-        with tempfile.TemporaryDirectory() as root:
-            for number in range(count or listed):
-                lender = self._lender
-                name = re.sub(r"[^a-z0-9.:]+", "-", f"{lender.address}-{lender.key}".lower())
-                name = f"tvm-{name[-48:].strip('-')}-{number}"
-                settings = dataclasses.replace(self._settings, name=name, root=Path(root))
-                arguments = number, settings, None if number else first
-                threading.Thread(target=self._offer, args=arguments, daemon=True).start()
-            try:
-                raise self._faults.get()
-            finally:
-                self._stopped.set()
-                for agent in list(self._agents.values()):
-                    agent.stop()
+        for number in range(count or listed):
+            lender = self._lender
+            name = re.sub(r"[^a-z0-9.:]+", "-", f"{lender.address}-{lender.key}".lower())
+            name = f"tvm-{name[-48:].strip('-')}-{number}"
+            settings = dataclasses.replace(self._settings, name=name)
+            arguments = number, settings, None if number else first
+            threading.Thread(target=self._offer, args=arguments, daemon=True).start()
+        try:
+            raise self._faults.get()
+        finally:
+            self._stopped.set()
+            for agent in list(self._agents.values()):
+                agent.stop()
 
     def _offer(self, number: int, settings: Settings, loan: Loan | None) -> None:
         def connect() -> None:

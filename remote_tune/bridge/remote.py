@@ -8,9 +8,7 @@ import os
 import re
 import signal
 import statistics
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,6 +21,7 @@ from remote_tune.protocol.program import Program
 from remote_tune.protocol.trial import LaunchReport, Outcome, Trial
 from remote_tune.server import cpuinfo
 from remote_tune.server.backend import GUARD_BYTES, RUNNING, Announce, Bytes, ProgramFailure
+from remote_tune.server.shells import System
 
 SAMPLES = 4
 VERIFY, SAMPLE, BY_LAUNCH = range(3)
@@ -71,10 +70,8 @@ class Guest:
         fields = dict(re.findall(r"(?m)^(\w+):\s*(\S+)", facts))
         mask = int(fields["Cpus_allowed"].replace(",", ""), 16)
         cores = [core for core in range(mask.bit_length()) if mask >> core & 1]
-        with tempfile.TemporaryDirectory() as folder:
-            (Path(folder) / "proc").mkdir()
-            (Path(folder) / "proc/cpuinfo").write_text(self.read("/proc/cpuinfo"), "utf-8")
-            found = cpuinfo.clusters(Path(folder), self.arch, cores)
+        system = System(self.arch, "linux", 0, (*cores,))
+        found = cpuinfo.clusters_in({"proc/cpuinfo": self.read("/proc/cpuinfo")}, system)
         # Each buffer is there three times: the server's, the child's, and on its way back.
         memory = int(fields["MemTotal"]) * 1024 * 2 // 3
         return [

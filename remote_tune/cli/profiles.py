@@ -22,11 +22,11 @@ def command(as_json: bool) -> None:
         return
     rows = []
     for profile in profiles:
-        gpu, *cpus = profile.board.devices
-        assert gpu.opencl
-        cores = " + ".join(f"{len(d.cpu.cores)} {d.name}" for d in cpus if d.cpu)
+        best = profile.board.devices[0]
+        gpu = (best.name, best.opencl.max_group) if best.opencl else ("", "")
+        clusters = [(d.name, d.cpu) for d in profile.board.devices if d.cpu]
+        alike = clusters if len(clusters) < 3 else [clusters[-1], *clusters[1:-1]]
+        cores = " + ".join(f"{len(cpu.cores)} {name}" for name, cpu in alike)
         guessed = f"{len(profile.unconfirmed)} field(s)"
-        rows.append(
-            (profile.name, gpu.name, gpu.opencl.max_group, cores, guessed, profile.description)
-        )
+        rows.append((profile.name, *gpu, cores, guessed, profile.description))
     console().print(table(("name", "GPU", "work-group", "CPU", "unconfirmed", "boards"), rows))

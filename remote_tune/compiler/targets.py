@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+from remote_tune.protocol import cores
 from remote_tune.protocol.devices import Device
 from remote_tune.protocol.errors import Error
 
@@ -12,13 +13,6 @@ TRIPLES = {
     "armv7": "armv7a-unknown-linux-gnueabihf",
     "x86_64": "x86_64-linux-gnu",
 }
-# Linux's names for features, and LLVM's.
-ATTRIBUTES = {
-    "aarch64": {"asimd": "neon", "asimdhp": "fullfp16", "asimddp": "dotprod"},
-    "armv7": {"neon": "neon", "vfpv4": "vfp4", "idiva": "hwdiv-arm"},
-    "x86_64": {"sse4_2": "sse4.2"}
-    | {name: name for name in ("avx", "avx2", "fma", "f16c", "bmi2", "avx512f", "avx512vl")},
-}
 
 
 def llvm_options(device: Device) -> dict[str, Any]:
@@ -27,12 +21,14 @@ def llvm_options(device: Device) -> dict[str, Any]:
     if arch not in TRIPLES:
         raise Error(f"cannot compile for {arch} CPUs, only for {', '.join(TRIPLES)}")
     options: dict[str, Any] = {"kind": "llvm", "mtriple": TRIPLES[arch]}
-    attributes = [f"+{name}" for feature, name in ATTRIBUTES[arch].items() if feature in features]
+    attributes = [
+        f"+{name}" for name in cores.llvm_features(arch, features + device.cpu.extensions)
+    ]
     if arch == "x86_64":
         level3 = {"avx2", "fma", "f16c", "bmi2"} <= set(features)
         options["mcpu"] = "x86-64-v3" if level3 else "x86-64"
-    elif device.name.startswith(("cortex-", "neoverse-")):
-        options["mcpu"] = device.name
+    elif core := cores.llvm_core(arch, device.name):
+        options["mcpu"] = core
     if arch == "aarch64":
         attributes.append("-sve")  # an Armv9 core has it, but its kernel may not allow it
     if arch == "armv7":

@@ -7,7 +7,7 @@ from pathlib import Path
 from remote_tune.protocol.files import write_whole
 
 PACKAGE = Path(__file__).parents[1]
-PATTERNS = ("protocol/*.py", "server/*.py", "boards/*.toml")
+PATTERNS = ("protocol/*.py", "server/**/*.py", "server/shells/*.sh", "boards/*.toml")
 
 
 def pack_server(path: Path) -> None:

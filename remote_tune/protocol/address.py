@@ -38,3 +38,8 @@ def clean_name(text: str, what: str = "key") -> str:
             f"the {what} {text[:70]!r} should be 1 to 64 letters, digits or _ . : + -, like rk3399"
         )
     return name
+
+
+def name_from(host: str) -> str:
+    """A key or a board's name, made from whatever a host is called."""
+    return re.sub(r"[^a-z0-9]+", "-", host.lower()).strip("-")[:48] or "board"

@@ -1,8 +1,11 @@
 """What a board reports of itself. The host compiles for this report and nothing else."""
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from enum import StrEnum
+
+from remote_tune.protocol import cores
 
 
 class Kind(StrEnum):
@@ -25,12 +28,17 @@ class OpenCLInfo:
 
 @dataclass(frozen=True)
 class CpuInfo:
-    """One cluster of like cores."""
+    """One cluster of cores."""
 
     arch: str  # aarch64, armv7 or x86_64
-    cluster: str  # big, mid or little
+    cluster: str  # big, mid, little or prime
     cores: tuple[int, ...]
     features: tuple[str, ...]  # as Linux names them
+    os: str = ""  # android, or else empty
+    extensions: tuple[str, ...] = ()  # further features, which are no part of its identity
+
+    def has(self, feature: str) -> bool:
+        return feature in self.features or feature in self.extensions
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,14 @@ class Device:
     simulated: str = ""  # the profile whose limits it imitates
     timed_on: str = ""  # for a simulated device, what really runs the kernels
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", cores.with_names(self.name))
+
+    @property
+    def stable_name(self) -> str:
+        """Its name in identities and on the wire, which stays when we learn a better one."""
+        return cores.as_in_identity(self.name)
+
     @property
     def kind(self) -> Kind:
         return Kind.OPENCL if self.opencl else Kind.CPU
@@ -53,7 +69,7 @@ class Device:
     @property
     def identity(self) -> str:
         """Equal only for devices whose timings can be compared. Records are keyed by it."""
-        parts: list[object] = [self.kind, self.name]
+        parts: list[object] = [self.kind, self.stable_name]
         if self.opencl:
             parts += [self.opencl.driver, self.opencl.compute_units]
         if self.cpu:
@@ -71,9 +87,31 @@ class Device:
         return self.name
 
 
+def with_roles(ranked: Sequence[Device]) -> list[Device]:
+    """Names a CPU's clusters, which are given fastest first, and puts `big` first.
+
+    With three or more, `big` is every core that is not little, and the fastest alone are `prime`.
+    """
+
+    def cast(device: Device, role: str, numbers: tuple[int, ...] = ()) -> Device:
+        assert device.cpu
+        return replace(
+            device, cpu=replace(device.cpu, cluster=role, cores=numbers or device.cpu.cores)
+        )
+
+    if len(ranked) < 3:
+        return list(map(cast, ranked, ("big", "little")))
+    prime, *mids, little = ranked
+    fast = [(device.name, device.cpu.cores) for device in (prime, *mids) if device.cpu]
+    name = " + ".join(f"{len(numbers)} {model}" for model, numbers in fast)
+    every = tuple(number for _, numbers in fast for number in numbers)
+    big = cast(replace(prime, name=name), "big", every)
+    return [big, *(cast(mid, "mid") for mid in mids), cast(little, "little"), cast(prime, "prime")]
+
+
 @dataclass(frozen=True)
 class Board:
-    """OpenCL devices, best first, then CPU clusters, fastest first."""
+    """OpenCL devices, best first, then CPU clusters, `big` first."""
 
     devices: tuple[Device, ...]
     opencl_problem: str = ""  # why there is no OpenCL device, and the cure

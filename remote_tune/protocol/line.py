@@ -9,12 +9,11 @@ from remote_tune.protocol.address import Address
 from remote_tune.protocol.blobs import Blob, BlobStore
 from remote_tune.protocol.channel import Channel, Conversation, MissingError, Received
 from remote_tune.protocol.errors import UnreachableError
-from remote_tune.protocol.meter import Meter
+from remote_tune.protocol.meter import Counter, Meter
 from remote_tune.protocol.retries import Reconnector
 from remote_tune.protocol.tokens import Token
 
 T = TypeVar("T")
-Counter = Callable[[int, int, int], None]  # as Meter.count
 
 
 class Line(Generic[Received]):

@@ -7,6 +7,7 @@ FIRST_REPORT_S = 2.0
 REPORT_EVERY_S = 5.0
 
 Notify = Callable[[str], None]
+Counter = Callable[[int, int, int], None]  # as Meter.count
 
 
 class Meter:

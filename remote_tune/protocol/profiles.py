@@ -9,13 +9,13 @@ from importlib import resources
 from pathlib import Path
 from typing import Any, NoReturn
 
-from remote_tune.protocol import mali
-from remote_tune.protocol.devices import Board, CpuInfo, Device, OpenCLInfo
+from remote_tune.protocol import cores, mali
+from remote_tune.protocol.devices import Board, CpuInfo, Device, OpenCLInfo, with_roles
 from remote_tune.protocol.errors import UsageError
 from remote_tune.protocol.files import read_text
 
-ARCHITECTURES = ("aarch64", "armv7", "x86_64")
-CLUSTERS = ("big", "mid", "little")  # fastest first
+SYSTEMS = ("linux", "android")
+CLUSTERS = ("prime", "big", "mid", "little")  # fastest first
 MAX_NUMBER = 1 << 31
 KINDS = {
     str: "text in quotes",
@@ -94,7 +94,12 @@ class _Table:
 
 def _board(table: _Table) -> Board:
     memory = table.value("memory_mb", int) << 20
-    return Board((_gpu(table.table("gpu"), memory), *_clusters(table.table("cpu"), memory)))
+    if (system := table.value("os", str, "linux").strip().lower()) not in SYSTEMS:
+        table.refuse("os", " or ".join(SYSTEMS))
+    cpus = with_roles([*_clusters(table.table("cpu"), memory, system.removeprefix("linux"))])
+    if "gpu" not in table.fields:
+        return Board((*cpus,), "the profile describes no GPU")
+    return Board((_gpu(table.table("gpu"), memory), *cpus))
 
 
 def _gpu(gpu: _Table, memory: int) -> Device:
@@ -118,16 +123,18 @@ def _gpu(gpu: _Table, memory: int) -> Device:
     return Device(name, dtypes, memory, gpu.value("max_buffer_mb", int) << 20, opencl=info)
 
 
-def _clusters(cpu: _Table, memory: int) -> Iterator[Device]:
-    if (arch := cpu.value("arch", str).strip().lower()) not in ARCHITECTURES:
-        cpu.refuse("arch", f"one of {', '.join(ARCHITECTURES)}")
-    features = tuple(feature.strip().lower() for feature in cpu.items("features", str))
+def _clusters(cpu: _Table, memory: int, system: str) -> Iterator[Device]:
+    if (arch := cpu.value("arch", str).strip().lower()) not in cores.FEATURES:
+        cpu.refuse("arch", f"one of {', '.join(cores.FEATURES)}")
+    listed = [feature.strip().lower() for feature in cpu.items("features", str)]
+    features, extensions = cores.split_features(arch, listed)
     clusters = cpu.table("clusters")
     if not clusters.fields or not clusters.fields.keys() <= set(CLUSTERS):
         cpu.refuse("clusters", f"one or more of {', '.join(CLUSTERS)}")
     for role in (role for role in CLUSTERS if role in clusters.fields):
         cluster = clusters.table(role)
-        if not (cores := cluster.items("cores", int)) or not all(0 <= n < 1024 for n in cores):
+        if not (ids := cluster.items("cores", int)) or not all(0 <= n < 1024 for n in ids):
             cluster.refuse("cores", "the numbers of its cores, such as [4, 5]")
-        name, info = cluster.value("name", str).strip(), CpuInfo(arch, role, cores, features)
+        name = cluster.value("name", str).strip()
+        info = CpuInfo(arch, role, ids, features, system, extensions)
         yield Device(name.lower(), ("float32", "float16", "float64"), memory, memory, cpu=info)

@@ -9,6 +9,7 @@ from enum import Enum
 from typing import Any, TypeVar
 
 from remote_tune.protocol import tracker_pb2
+from remote_tune.protocol.devices import Device
 from remote_tune.protocol.trial import NOT_LAUNCHED, Measurement
 
 T = TypeVar("T")
@@ -32,7 +33,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Enum):
         return value.value
     if dataclasses.is_dataclass(value):
-        return {name: _plain(item) for name, item in vars(value).items() if item is not None}
+        fields = {name: _plain(item) for name, item in vars(value).items() if item is not None}
+        return fields | {"name": value.stable_name} if isinstance(value, Device) else fields
     return value
 
 

@@ -4,12 +4,12 @@ import dataclasses
 import logging
 import os
 import queue
+import tempfile
 import threading
 import time
 import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import IO, Protocol
 
 from remote_tune.protocol.address import Address
@@ -18,12 +18,13 @@ from remote_tune.protocol.channel import Channel, Conversation, ImpostorError
 from remote_tune.protocol.devices import Board, Device
 from remote_tune.protocol.errors import Error, UnreachableError
 from remote_tune.protocol.line import Line
-from remote_tune.protocol.messages import BoardHello, FromBoard, ToBoard
-from remote_tune.protocol.meter import Meter
+from remote_tune.protocol.messages import HEARTBEAT_S, BoardHello, FromBoard, ToBoard
+from remote_tune.protocol.meter import Counter, Meter
 from remote_tune.protocol.tokens import Token
-from remote_tune.protocol.trial import Result, Tensor, Trial
-from remote_tune.server import sensors
+from remote_tune.protocol.trial import Result, Sensors, Tensor, Trial
 from remote_tune.server.process import WorkerLost
+from remote_tune.server.sensors import Gauges
+from remote_tune.server.shells import Shell, ShellLost
 
 log = logging.getLogger("rpc_server")
 
@@ -46,8 +47,8 @@ class Settings:
     key: str
     name: str
     cache_bytes: int = 256 << 20
-    root: Path = Path("/")
     rest_after_s: float = 30.0
+    instance: str = ""  # new by default
 
 
 def _memory_file() -> IO[bytes]:
@@ -55,11 +56,17 @@ def _memory_file() -> IO[bytes]:
 
 
 class Agent(Line[ToBoard]):
-    def __init__(self, settings: Settings, runner: Runner) -> None:
-        blobs = BlobStore(settings.cache_bytes, _memory_file)
+    """The shell is the runner's. Without one, there are no sensors."""
+
+    def __init__(self, settings: Settings, runner: Runner, shell: Shell | None = None) -> None:
+        on_board = shell is not None and shell.is_local
+        blobs = BlobStore(
+            settings.cache_bytes, _memory_file if on_board else tempfile.TemporaryFile
+        )
         super().__init__(settings.address, settings.token, blobs)
-        self._settings, self._runner = settings, runner
-        self._instance = uuid.uuid4().hex
+        self._settings, self._runner, self._shell = settings, runner, shell
+        self.started = ""  # the trial whose kernels may be running
+        self._instance = settings.instance or uuid.uuid4().hex
         self._trials: queue.SimpleQueue[Trial | None] = queue.SimpleQueue()
         self._joined = False
         self._fault: BaseException | None = None
@@ -67,11 +74,13 @@ class Agent(Line[ToBoard]):
         self._running = ""
         self._last: Result | None = None
         self._watched = runner.board.devices[0]
+        self._gauges: dict[Device, Gauges] = {}
+        self._reading = self._sense(self._watched)
 
     def serve(self) -> None:
         """Returns after stop(). Raises Error if the tracker refuses this board."""
         # Not on this thread, so that a signal finds the line still open for a goodbye.
-        for duty in (self._keep_connected, self._work):
+        for duty in (self._keep_connected, self._work, self._keep_sensing):
             threading.Thread(target=self._guarded, args=(duty,), daemon=True).start()
         try:
             self._stopped.wait()
@@ -111,7 +120,7 @@ class Agent(Line[ToBoard]):
         self._stop()
         self._trials.put(None)
         if conversation := self._conversation:
-            if not isinstance(self._fault, WorkerLost):  # a bridged board did go down
+            if not isinstance(self._fault, WorkerLost | ShellLost):  # the board may be down
                 conversation.send(FromBoard(goodbye=True)).wait(0.5)
             conversation.close()
 
@@ -122,12 +131,25 @@ class Agent(Line[ToBoard]):
                 settings.key, settings.name, self._instance, self._runner.board, self._running
             )
             # The last result may have been lost with the connection; a repeat does no harm.
-            first = FromBoard(hello, result=self._last, sensors=self._heartbeat().sensors)
+            first = FromBoard(hello, result=self._last, sensors=self._reading)
             self._conversation = Conversation(channel, "Serve", ToBoard, first, self._heartbeat)
             return self._conversation
 
     def _heartbeat(self) -> FromBoard:
-        return FromBoard(sensors=sensors.read(self._settings.root, self._watched))
+        return FromBoard(sensors=self._reading)
+
+    def _keep_sensing(self) -> None:
+        # Apart from the heartbeats, which must not wait behind a slow shell.
+        while not self._stopped.wait(HEARTBEAT_S):
+            self._sense(self._watched)
+            if self._shell:
+                self._shell.check()
+
+    def _sense(self, device: Device) -> Sensors:
+        if self._shell and device not in self._gauges:
+            self._gauges[device] = Gauges(self._shell, device)
+        self._reading = self._gauges[device].read() if self._shell else Sensors()
+        return self._reading
 
     def _work(self) -> None:
         while trial := self._next_trial():
@@ -154,12 +176,14 @@ class Agent(Line[ToBoard]):
         try:
             blobs = self._gather(trial)
         except (OSError, MemoryError) as error:
-            return Result(trial.id, (), refusal=f"the board cannot hold the tensors: {error}")
+            cause = getattr(error, "strerror", None) or "out of memory"
+            return Result(trial.id, (), refusal=f"the board cannot hold the tensors: {cause}")
         assert self._conversation
         # The tracker must hear this even if the kernel takes the board down at once.
         self._conversation.send(FromBoard(started=trial.id)).wait(1.0)
-        started = time.monotonic()
+        started, self.started = time.monotonic(), trial.id
         result, outputs = self._run_cool(trial, blobs, self._watched)
+        self.started = ""
         result = dataclasses.replace(result, busy_s=time.monotonic() - started)
         try:
             sent = [Tensor(name, self._upload(data)) for name, data in outputs.items()]
@@ -173,14 +197,14 @@ class Agent(Line[ToBoard]):
         self, trial: Trial, blobs: Mapping[str, Blob], device: Device
     ) -> tuple[Result, dict[str, bytes]]:
         """Wait out throttling, and repeat a timing that it touched. The last try stands, marked."""
-        root, deadline = self._settings.root, time.monotonic() + COOLING_LIMIT_S
+        deadline = time.monotonic() + COOLING_LIMIT_S
         for _ in range(1 + THROTTLED_REPEATS):
-            if sensors.read(root, device).throttled:
+            if self._sense(device).throttled:
                 log.warning("%s is throttled; waiting for it to cool", device.name)
-                while sensors.read(root, device).throttled and time.monotonic() < deadline:
+                while self._sense(device).throttled and time.monotonic() < deadline:
                     time.sleep(0.25)
             result, outputs = self._runner.run(trial, blobs)
-            reading = sensors.read(root, device)
+            reading = self._sense(device)
             timed = any(m.samples_ms for m in result.measurements)
             if not (timed and reading.throttled) or time.monotonic() > deadline:
                 break
@@ -190,12 +214,21 @@ class Agent(Line[ToBoard]):
         sizes = {b.name: b.nbytes for program in trial.programs for b in program.buffers}
         wanted = {t.digest: sizes.get(t.name, 0) for t in trial.inputs}
         wanted |= {check.digest: sizes.get(check.name, 0) for check in trial.checks}
-        meter, blobs = Meter("receiving tensors", self._report), dict[str, Blob]()
+        blobs, placed = dict[str, Blob](), 0
 
-        def count(new_bytes: int, done_bytes: int, _: int) -> None:
-            earlier = sum(blob.size for blob in blobs.values())
-            meter.count(new_bytes, earlier + done_bytes, sum(wanted.values()))
+        def counter(doing: str) -> Counter:
+            meter, total = Meter(doing, self._report), sum(wanted.values())
+            return lambda new_bytes, done_bytes, _: meter.count(
+                new_bytes, placed + done_bytes, total
+            )
 
+        count = counter("receiving tensors")
         for digest in wanted:
             blobs[digest] = self._download(digest, count, keep=wanted)
+            placed += blobs[digest].size
+        count, placed = counter("copying tensors to it"), 0
+        for blob in blobs.values() if self._shell else ():
+            assert self._shell
+            self._shell.push(blob, wanted, count)
+            placed += blob.size
         return blobs

@@ -1,29 +1,28 @@
 """The command line of `rpc_server`. It uses argparse, because a board has no click."""
 
 import argparse
-import contextlib
 import getpass
 import itertools
 import logging
 import os
-import re
 import signal
-import socket
 import sys
+import uuid
 from pathlib import Path
 from typing import NoReturn
 
 from remote_tune.protocol import folders
-from remote_tune.protocol.address import TRACKER_VARIABLE, Address, clean_name
+from remote_tune.protocol.address import TRACKER_VARIABLE, Address, clean_name, name_from
 from remote_tune.protocol.errors import Error, UsageError
 from remote_tune.protocol.lifeline import follow_parent
 from remote_tune.protocol.profiles import load_profile
 from remote_tune.protocol.tokens import TOKEN_VARIABLE, Bearer, Token, find_token
 from remote_tune.protocol.version import PROTOCOL, RELEASE
-from remote_tune.server import cpuinfo, doctor, sensors, service
-from remote_tune.server.agent import Agent, Settings, log
+from remote_tune.server import doctor, service
+from remote_tune.server.agent import Settings, log
+from remote_tune.server.lending import Lending, Terms
 from remote_tune.server.requirements import is_installed
-from remote_tune.server.supervisor import Supervisor
+from remote_tune.server.shells import Shell, open_shell
 
 UNNEEDED_FLAGS = ("--host", "--port", "--port-end", "--custom-addr", "--load-library")
 EXAMPLE = "Example: rpc_server --tracker 192.168.1.10:9190 --key rk3399 --token TOKEN"
@@ -89,32 +88,31 @@ def print_unit(options: argparse.Namespace, address: Address, key: str) -> None:
 
 
 def serve(options: argparse.Namespace, address: Address, key: str) -> None:
-    host_name = re.sub(r"[^a-z0-9]+", "-", socket.gethostname().lower()).strip("-")[:48]
-    name = clean_name(options.name or host_name or "board", "name")
-    memory, root = cpuinfo.memory_bytes(), options.system_root
-    cache_bytes = options.cache_mb << 20 if options.cache_mb else min(memory // 8, 1 << 30)
-    max_bytes = options.max_memory_mb << 20 if options.max_memory_mb else memory * 3 // 4
-    settings = Settings(address, given_token(options, Bearer.BOARD), key, name, cache_bytes, root)
+    token, name = given_token(options, Bearer.BOARD), options.name
+    name = name and clean_name(name, "name")
     for flag in (*UNNEEDED_FLAGS, "--no-fork"):
         if getattr(options, flag[2:].replace("-", "_")) is not None:
             log.info("%s is not needed: this server dials out, and gets its code from jobs", flag)
-    with contextlib.ExitStack() as stack:
-        if options.lock_clocks:
-            for note in stack.enter_context(sensors.locked_clocks(root)):
-                log.warning("%s", note)
-        supervisor = Supervisor(root, options.simulate or "", max_bytes)
-        stack.callback(supervisor.close)
-        for device in supervisor.board.devices:
-            log.info("serving %s: %s", device.kind, device.label)
-        if problem := supervisor.board.opencl_problem:
-            log.warning("serving the CPU only, because %s", problem)
-        Agent(settings, supervisor).serve()
+    shell = board_shell(options)
+    name = name or name_from(shell.name)
+    cache_bytes = in_bytes(options.cache_mb) or min(shell.system.memory_bytes // 8, 1 << 30)
+    settings = Settings(address, token, key, name, cache_bytes, instance=uuid.uuid4().hex)
+    terms = Terms(options.simulate or "", in_bytes(options.max_memory_mb), options.lock_clocks)
+    Lending(shell, settings, terms).serve()
+
+
+def board_shell(options: argparse.Namespace) -> Shell:
+    return open_shell(root=options.system_root)
+
+
+def in_bytes(megabytes: int | None) -> int | None:
+    return megabytes and megabytes << 20
 
 
 def run(options: argparse.Namespace) -> int:
     address = Address.find(options.tracker)
     if options.doctor:
-        findings = doctor.examine_board(options.system_root)
+        findings = doctor.examine_board(board_shell(options))
         if options.tracker or options.token or options.token_file or TRACKER_VARIABLE in os.environ:
             link = doctor.examine_tracker(address, lambda: given_token(options, None))
             findings = itertools.chain(findings, link)

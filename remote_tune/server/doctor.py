@@ -6,6 +6,7 @@ import shlex
 import stat
 import subprocess
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
@@ -19,7 +20,8 @@ from remote_tune.protocol.lifeline import python_command
 from remote_tune.protocol.mali import mali_of
 from remote_tune.protocol.tokens import Token
 from remote_tune.protocol.version import RELEASE
-from remote_tune.server import cpuinfo, discovery, sensors
+from remote_tune.server import discovery, sensors
+from remote_tune.server.shells import Shell
 from remote_tune.server.supervisor import DRIVER_FAILED, Supervisor
 from remote_tune.server.sysfs import text
 
@@ -45,8 +47,9 @@ class Finding:
         return f"{self.level:8}{self.text}" + (f"\n{'':8}fix: {self.fix}" if self.fix else "")
 
 
-def examine_board(root: Path) -> Iterator[Finding]:
-    supervisor = Supervisor(root, "", cpuinfo.memory_bytes())
+def examine_board(shell: Shell) -> Iterator[Finding]:
+    root = shell.root
+    supervisor = Supervisor(root, "", shell.system.memory_bytes)
     supervisor.close()
     board = supervisor.board
     for device in board.devices:
@@ -57,7 +60,7 @@ def examine_board(root: Path) -> Iterator[Finding]:
     yield from _mesa(root, board)
     yield from device_nodes(root, os.geteuid(), {os.getegid(), *os.getgroups()})
     yield from _empty_platforms(supervisor.environment, board)
-    yield from _governors(root)
+    yield from _governors(shell)
 
 
 def examine_tracker(address: Address, find_token: Callable[[], Token]) -> Iterator[Finding]:
@@ -167,11 +170,15 @@ def _empty_platforms(environment: dict[str, str], board: Board) -> Iterator[Find
         )
 
 
-def _governors(root: Path) -> Iterator[Finding]:
-    for clock in sensors.gpu_clocks(root) + sensors.cpu_clocks(root):
-        if (governor := text(clock.governor)) not in ("", sensors.PERFORMANCE, "userspace"):
-            yield Finding(
-                Level.NOTE,
-                f"the {governor} governor of {clock.governor.parent.name} will blur timings",
-                "start rpc_server as root with --lock-clocks",
-            )
+def _governors(shell: Shell) -> Iterator[Finding]:
+    clocks = {clock.file("governor"): clock for clock in sensors.all_clocks(shell)}
+    blurred = defaultdict[str, list[str]](list)
+    for path, governor in shell.read(clocks).items():
+        if governor not in ("", sensors.PERFORMANCE, "userspace"):
+            blurred[governor].append(clocks[path].name)
+    for governor, names in blurred.items():
+        yield Finding(
+            Level.NOTE,
+            f"the {governor} governor of {', '.join(names)} will blur timings",
+            "start rpc_server with --lock-clocks, as root on the board",
+        )

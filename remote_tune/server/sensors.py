@@ -1,104 +1,105 @@
 """Clocks, governors and temperatures."""
 
-import contextlib
-import functools
-from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from posixpath import basename, dirname
 
 from remote_tune.protocol.devices import Device
 from remote_tune.protocol.errors import Error
 from remote_tune.protocol.trial import Sensors
-from remote_tune.server.sysfs import number, text
+from remote_tune.server.cpuinfo import CPUS, number
+from remote_tune.server.shells import Shell
 
 PERFORMANCE = "performance"
+THERMAL = "sys/class/thermal"
+# Amlogic's kernels name the GPU's node for its architecture. Arm's driver links to it from mali0.
+GPU_NAMES = ("gpu", "mali", "bifrost", "valhall", "midgard")
+GPU_NODES = (
+    "sys/class/misc/mali0/device/devfreq/*",
+    *(f"sys/class/devfreq/*{name}*" for name in GPU_NAMES),
+)
+MEMORY_NODES = ("sys/class/devfreq/*dmc*",)  # Rockchip's and Samsung's memory controller
 
 
 @dataclass(frozen=True)
 class Clock:
-    """The files of one cpufreq policy or devfreq node."""
+    """One devfreq node, or one core's cpufreq policy."""
 
-    frequency: Path
-    per_mhz: float
-    governor: Path
-    choices: Path
+    folder: str
+    prefix: str = ""  # of its files' names
+    per_mhz: float = 1e6
 
+    @property
+    def name(self) -> str:
+        return basename(dirname(self.folder) if self.prefix else self.folder)
 
-def gpu_clocks(root: Path) -> list[Clock]:
-    return [
-        Clock(node / "cur_freq", 1e6, node / "governor", node / "available_governors")
-        for node in sorted(root.glob("sys/class/devfreq/*"))
-        if "gpu" in node.name or "mali" in node.name
-    ]
+    def file(self, name: str) -> str:
+        return f"{self.folder}/{self.prefix}{name}"
 
 
-def cpu_clocks(root: Path, core: int | None = None) -> list[Clock]:
-    pattern = f"sys/devices/system/cpu/cpu{'[0-9]*' if core is None else core}/cpufreq"
-    return [
-        Clock(
-            policy / "scaling_cur_freq",
-            1e3,
-            policy / "scaling_governor",
-            policy / "scaling_available_governors",
+def _devfreq(shell: Shell, nodes: tuple[str, ...]) -> list[Clock]:
+    found = shell.read(f"{node}/{name}" for node in nodes for name in ("cur_freq", "min_freq"))
+    return list({basename(dirname(path)): Clock(dirname(path)) for path in found}.values())
+
+
+def _cpufreq(shell: Shell, core: int | None = None) -> list[Clock]:
+    pattern = f"{CPUS}/cpu{'[0-9]*' if core is None else core}/cpufreq/scaling_governor"
+    return [Clock(dirname(path), "scaling_", 1e3) for path in shell.read([pattern])]
+
+
+def all_clocks(shell: Shell) -> list[Clock]:
+    return _devfreq(shell, GPU_NODES + MEMORY_NODES) + _cpufreq(shell)
+
+
+class Gauges:
+    """Reads one device's sensors. Finding their files costs far more than reading them."""
+
+    def __init__(self, shell: Shell, device: Device) -> None:
+        if device.opencl and device.opencl.is_gpu and not device.simulated:
+            clocks = _devfreq(shell, GPU_NODES)
+            zones, brakes = [*GPU_NAMES, "g3d"], ["devfreq", *GPU_NAMES]
+        else:
+            clocks = _cpufreq(shell, device.cpu.cores[0] if device.cpu else None)
+            zones, brakes = ["cpu", "core", "processor"], ["cpufreq"]
+        types = shell.read([f"{THERMAL}/thermal_zone*/type", f"{THERMAL}/cooling_device*/type"])
+
+        def files(kind: str, words: list[str], name: str) -> list[str]:
+            return [
+                f"{dirname(path)}/{name}"
+                for path, text in types.items()
+                if kind in path and any(word in text.lower() for word in words)
+            ]
+
+        self._shell, self._clock = shell, clocks[0] if clocks else None
+        self._zones = files("_zone", zones, "temp") or files("_zone", [""], "temp")
+        # The kernel throttles through cooling devices; a fan is one too, and slows nothing.
+        self._brakes = files("cooling_", brakes, "cur_state")
+
+    def read(self) -> Sensors:
+        clock = self._clock
+        frequency, governor = map(clock.file, ("cur_freq", "governor")) if clock else ("", "")
+        texts = self._shell.read(filter(None, [frequency, governor, *self._zones, *self._brakes]))
+        return Sensors(
+            clock_mhz=number(texts.get(frequency)) / clock.per_mhz if clock else 0.0,
+            governor=texts.get(governor, ""),
+            temperature_c=max((number(texts.get(zone)) for zone in self._zones), default=0.0) / 1e3,
+            throttled=any(number(texts.get(brake)) for brake in self._brakes),
         )
-        for policy in sorted({folder.resolve() for folder in root.glob(pattern)})
-    ]
 
 
-def _on_gpu(device: Device) -> bool:
-    return device.opencl is not None and device.opencl.is_gpu and not device.simulated
-
-
-@functools.cache
-def _files(root: Path, device: Device) -> tuple[list[Clock], list[Path], list[Path]]:
-    """A device's clocks, temperatures and brakes. Finding them costs far more than reading them."""
-    if _on_gpu(device):
-        clocks, words, brakes = gpu_clocks(root), ["gpu", "mali"], ["devfreq", "gpu", "mali"]
-    else:
-        clocks = cpu_clocks(root, device.cpu.cores[0] if device.cpu else None)
-        words, brakes = ["cpu", "core", "processor"], ["cpufreq"]
-
-    def of_type(pattern: str, kinds: list[str]) -> list[Path]:
-        folders = sorted((root / "sys/class/thermal").glob(pattern))
-        return [f for f in folders if any(kind in text(f / "type").lower() for kind in kinds)]
-
-    zones = of_type("thermal_zone*", words) or of_type("thermal_zone*", [""])
-    # The kernel throttles through cooling devices; a fan is one too, and slows nothing.
-    coolers = of_type("cooling_device*", brakes)
-    return clocks, [zone / "temp" for zone in zones], [cooler / "cur_state" for cooler in coolers]
-
-
-def read(root: Path, device: Device) -> Sensors:
-    clocks, temperatures, brakes = _files(root, device)
-    return Sensors(
-        clock_mhz=number(clocks[0].frequency) / clocks[0].per_mhz if clocks else 0.0,
-        governor=text(clocks[0].governor) if clocks else "",
-        temperature_c=max(map(number, temperatures), default=0.0) / 1e3,
-        throttled=any(map(number, brakes)),
-    )
-
-
-@contextlib.contextmanager
-def locked_clocks(root: Path) -> Iterator[list[str]]:
-    """Hold every clock at its top speed, then restore it. Yields notes on those that cannot be."""
-    clocks = gpu_clocks(root) + cpu_clocks(root)
-    notes = [] if clocks else ["this machine has no clock governors to lock"]
-    with contextlib.ExitStack() as restore:
-        for clock in clocks:
-            floor, ceiling = (clock.governor.with_name(name) for name in ("min_freq", "max_freq"))
-            if PERFORMANCE in text(clock.choices).split():
-                _hold(restore, clock.governor, PERFORMANCE)
-            elif text(floor) and text(ceiling):  # the RK3288's GPU has no such governor
-                _hold(restore, floor, text(ceiling))
-            else:
-                notes.append(f"{clock.governor.parent} offers no {PERFORMANCE} governor")
-        yield notes
-
-
-def _hold(restore: contextlib.ExitStack, path: Path, value: str) -> None:
-    before = text(path)
-    try:
-        path.write_text(value)
-    except OSError as error:
-        raise Error(f"--lock-clocks cannot write {path} ({error.strerror}): run as root") from None
-    restore.callback(path.write_text, before)
+def lock_clocks(shell: Shell) -> list[str]:
+    """Hold every clock at its top speed until the shell closes. Notes those that cannot be."""
+    clocks = all_clocks(shell)
+    notes = [] if clocks else [f"{shell.name} has no clock governors to lock"]
+    for clock in clocks:
+        choices, ceiling = clock.file("available_governors"), clock.file("max_freq")
+        texts = shell.read([choices, ceiling])
+        if PERFORMANCE in texts.get(choices, "").split():
+            path, value = clock.file("governor"), PERFORMANCE
+        elif texts.get(ceiling):  # the RK3288's GPU has no such governor
+            path, value = clock.file("min_freq"), texts[ceiling]
+        else:
+            notes.append(f"{clock.name} offers no {PERFORMANCE} governor")
+            continue
+        if not shell.hold(path, value):
+            raise Error(f"--lock-clocks cannot write {shell.root / path}: it needs root there")
+    return notes

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import os
 import resource
 import sys
 from collections.abc import Callable
@@ -21,6 +20,7 @@ from remote_tune.server import cpuinfo
 from remote_tune.server.backend import Announce, Backend, ProgramFailure
 from remote_tune.server.cpu import CpuBackend
 from remote_tune.server.requirements import is_installed
+from remote_tune.server.shells import LocalShell
 from remote_tune.server.stopwatch import Stopwatch
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def find_devices(root: Path, simulate: str, use_opencl: bool) -> Found:
             assert device.opencl
             found.append((device, OpenCLBackend(driver, device.opencl)))
         problem = "" if found else NO_DRIVER
-    for device in cpuinfo.clusters(root, cpuinfo.architecture(), os.sched_getaffinity(0)):
+    for device in cpuinfo.clusters(LocalShell(root)):
         assert device.cpu
         backend = CpuBackend(device.cpu)
         if simulate:

@@ -36,7 +36,8 @@ def choose_device(board: Board, text: str | None) -> Device:
         return devices[0]
     if which.isdecimal() and int(which) < len(devices):
         return devices[int(which)]
-    for device in devices if not which.isdecimal() else ():
+    exact_first = sorted(devices, key=lambda device: device.name.lower() != which)
+    for device in exact_first if not which.isdecimal() else ():
         if which in device.name.lower() or (device.cpu and which == device.cpu.cluster):
             return device
     choices = (f"{kind}:{d.cpu.cluster if d.cpu else n} ({d.name})" for n, d in enumerate(devices))

@@ -59,8 +59,8 @@ def test_the_profiles_name_their_sources_and_their_guesses():
             load_profile(name),
             tomllib.loads((ROOT / f"boards/{name}.toml").read_text()),
         )
-        assert mali_of(profile.board.devices[0]).family != "unknown"
+        assert "gpu" not in table or mali_of(profile.board.devices[0]).family != "unknown"
         assert profile.sources
-        fields = {*table, *(f"gpu.{field}" for field in table["gpu"])}
+        fields = {*table, *(f"gpu.{field}" for field in table.get("gpu", ()))}
         assert set(profile.unconfirmed) <= fields
     assert load_profile(" Odroid_XU4 ").name == "odroid-xu4"

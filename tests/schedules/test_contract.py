@@ -32,7 +32,7 @@ def test_agrees_with_numpy(request, device, examples, name):
 @settings(max_examples=40 * SCALE)
 @given(
     st.one_of(convolutions(ALL_DTYPES), matmuls(ALL_DTYPES)),
-    st.sampled_from(profile_names()),
+    st.sampled_from([name for name in profile_names() if profile_target(name).device.opencl]),
     st.sampled_from([None, 1, 3, 4, 16]),
     st.booleans(),
 )

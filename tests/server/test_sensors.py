@@ -1,29 +1,33 @@
 import signal
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from remote_tune.compiler.targets import TRIPLES, llvm_options
+from remote_tune.protocol import cores, wire
 from remote_tune.protocol.profiles import load_profile
 from remote_tune.protocol.trial import Sensors
 from remote_tune.server import cpuinfo, sensors
+from remote_tune.server.shells import LocalShell, System
 from remote_tune.tuning.records import Records
-from tests.support import boards
+from tests.support import boards, releases
 from tests.support.boards import lay_out, rk3399_sensors
 from tests.support.programs import cpu_program, doubles
 
-A53, A55, A72, A73, A76, A520, A720, A7, A15 = (
-    0xD03,
-    0xD05,
-    0xD08,
-    0xD09,
-    0xD0B,
-    0xD80,
-    0xD81,
-    0xC07,
-    0xC0F,
-)
+A53, A55, A72, A73, A76, A520, A720 = 0xD03, 0xD05, 0xD08, 0xD09, 0xD0B, 0xD80, 0xD81
+A7, A15, A725, X4 = 0xC07, 0xC0F, 0xD87, 0xD82
 GPU, _, LITTLE = load_profile("rk3399").board.devices
 BRAKE = "sys/class/thermal/cooling_device0/cur_state"
+
+
+def clusters(parts, features="fp asimd", arch="aarch64", usable=None):
+    system = System(arch, "linux", 1 << 30, tuple(usable or range(len(parts))))
+    return cpuinfo.clusters_in({"proc/cpuinfo": boards.cpuinfo(parts, features)}, system)
+
+
+def read(root, device):
+    return sensors.Gauges(LocalShell(root), device).read()
 
 
 @pytest.mark.parametrize(
@@ -44,38 +48,81 @@ BRAKE = "sys/class/thermal/cooling_device0/cur_state"
         ([A7, A15], [("big", "cortex-a15", (1,)), ("little", "cortex-a7", (0,))]),
         ([A55] * 2, [("big", "cortex-a55", (0, 1))]),
         ([A55, 0xFFF], [("big", "arm-0x41-0xfff", (1,)), ("little", "cortex-a55", (0,))]),
+        (
+            [A520] * 2 + [A725] * 3 + [X4],
+            [
+                ("big", "1 cortex-x4 + 3 cortex-a725", (5, 2, 3, 4)),
+                ("mid", "cortex-a725", (2, 3, 4)),
+                ("little", "cortex-a520", (0, 1)),
+                ("prime", "cortex-x4", (5,)),
+            ],
+        ),
     ],
 )
-def test_clusters_are_found_however_cores_are_numbered(tmp_path, parts, expected):
-    root = lay_out(tmp_path, {"proc/cpuinfo": boards.cpuinfo(parts)})
-    found = cpuinfo.clusters(root, "aarch64", range(len(parts)))
-    assert [(d.cpu.cluster, d.name, d.cpu.cores) for d in found] == expected
+def test_clusters_are_found_however_cores_are_numbered(parts, expected):
+    assert [(d.cpu.cluster, d.name, d.cpu.cores) for d in clusters(parts)] == expected
 
 
-def test_only_usable_cores_and_features_that_change_code_are_reported(tmp_path):
-    root = lay_out(
-        tmp_path, {"proc/cpuinfo": boards.cpuinfo([A55, A76], "fp asimd aes asimdhp asimddp")}
-    )
-    (device,) = cpuinfo.clusters(root, "aarch64", {1})
+def test_only_usable_cores_and_features_that_change_code_are_reported():
+    (device,) = clusters([A55, A76], "fp asimd aes asimdhp asimddp", usable=[1])
     assert (device.name, device.cpu.features) == ("cortex-a76", ("asimd", "asimddp", "asimdhp"))
+
+
+def test_what_we_have_learnt_of_a_core_changes_its_code_and_not_its_identity(tmp_path):
+    parts, features = [A520] * 2 + [A725] * 3 + [X4], "fp asimd asimdhp asimddp i8mm"
+    big, *others = devices = clusters(parts, features)
+    root = lay_out(tmp_path / "root", {"proc/cpuinfo": boards.cpuinfo(parts, features)})
+    asking = f"""
+from pathlib import Path
+from remote_tune.protocol import devices, wire
+from remote_tune.server import cpuinfo
+for device in cpuinfo.clusters(Path({str(root)!r}), "aarch64", range(6)):
+    print(device.identity)
+for sent in {[wire.dumps(device) for device in devices]}:
+    print(wire.loads(devices.Device, sent).identity)"""
+    old = releases.unpack(releases.FIRST, tmp_path)
+    identities = subprocess.check_output([*old, "-c", asking], text=True).splitlines()
+    assert set(identities[:3]) == {device.identity for device in others}
+    assert identities[3:] == [device.identity for device in devices]
+    assert [wire.loads(type(big), wire.dumps(device)) for device in devices] == devices
+    assert llvm_options(big)["mcpu"] == "cortex-a725"
+    assert "+i8mm" in llvm_options(big)["mattr"]
+
+
+@pytest.mark.parametrize("arch", ["aarch64", "armv7"])
+def test_llvm_knows_the_core_that_we_name(arch):
+    import tvm
+
+    target = tvm.target.Target({"kind": "llvm", "mtriple": TRIPLES[arch]})
+    known = set(map(str, tvm.target.codegen.llvm_get_cpu_archlist(target)))
+    able = [core for core in cores.CORES if arch == "armv7" or core.part > 0xD00]
+    assert {cores.llvm_core(arch, core.name) for core in able} <= known
 
 
 def test_each_device_gets_its_own_clock_and_zone(tmp_path):
     root = lay_out(tmp_path, rk3399_sensors())
-    assert sensors.read(root, GPU) == Sensors(200, "simple_ondemand", 48.5, False)
-    assert sensors.read(root, LITTLE) == Sensors(1416, "schedutil", 61, False)
+    assert read(root, GPU) == Sensors(200, "simple_ondemand", 48.5, False)
+    assert read(root, LITTLE) == Sensors(1416, "schedutil", 61, False)
     lay_out(root, {BRAKE: 2})
-    assert (sensors.read(root, GPU).throttled, sensors.read(root, LITTLE).throttled) == (
+    assert (read(root, GPU).throttled, read(root, LITTLE).throttled) == (
         False,
         True,
     )
-    assert sensors.read(tmp_path / "bare", GPU) == Sensors()
+    assert read(tmp_path / "bare", GPU) == Sensors()
+
+
+@pytest.mark.parametrize(
+    "node", ["class/devfreq/ffe40000.bifrost", "class/misc/mali0/device/devfreq/x"]
+)
+def test_a_gpus_clock_is_found_under_a_vendors_name(tmp_path, node):
+    assert read(lay_out(tmp_path, {f"sys/{node}/cur_freq": 8e8}), GPU).clock_mhz == 800
 
 
 def test_a_gpu_with_no_performance_governor_has_its_floor_raised(tmp_path):
     node = "sys/class/devfreq/ffa30000.gpu"
     root = lay_out(tmp_path, {f"{node}/min_freq": 100, f"{node}/max_freq": 600})
-    with sensors.locked_clocks(root):
+    with LocalShell(root) as shell:
+        assert sensors.lock_clocks(shell) == []
         assert (root / node / "min_freq").read_text() == "600"
     assert (root / node / "min_freq").read_text() == "100"
 
@@ -84,11 +131,15 @@ def test_a_gpu_with_no_performance_governor_has_its_floor_raised(tmp_path):
 def test_lock_clocks_sets_performance_and_restores_it(farm, tmp_path, how):
     root = lay_out(tmp_path / "root", rk3399_sensors())
     board = farm.start_board("--system-root", root, "--lock-clocks")
-    governors = [clock.governor for clock in sensors.gpu_clocks(root) + sensors.cpu_clocks(root)]
-    assert [path.read_text() for path in governors] == ["performance"] * 2
+    governors = [root / clock.file("governor") for clock in sensors.all_clocks(LocalShell(root))]
+    assert [path.read_text() for path in governors] == ["performance"] * 3
     board.send_signal(how)
     board.wait(30)
-    assert [path.read_text() for path in governors] == ["simple_ondemand", "schedutil"]
+    assert [path.read_text() for path in governors] == [
+        "simple_ondemand",
+        "dmc_ondemand",
+        "schedutil",
+    ]
 
 
 def test_a_throttled_timing_is_repeated_once_cool_and_sensors_are_stored(farm, tmp_path):

@@ -36,6 +36,8 @@ def rk3399_sensors():
         f"{gpu}/governor": "simple_ondemand",
         f"{gpu}/available_governors": "performance simple_ondemand",
         "sys/class/devfreq/dmc/cur_freq": 856000000,
+        "sys/class/devfreq/dmc/governor": "dmc_ondemand",
+        "sys/class/devfreq/dmc/available_governors": "dmc_ondemand performance",
         "sys/class/thermal/thermal_zone0/type": "gpu-thermal",
         "sys/class/thermal/thermal_zone0/temp": 48500,
         "sys/class/thermal/thermal_zone1/type": "cpu-thermal",

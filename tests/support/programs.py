@@ -7,7 +7,7 @@ import numpy as np
 
 from remote_tune import Buffer, Kernel, Launch, Program, Role
 from remote_tune.compiler import toolchain
-from remote_tune.server.cpuinfo import architecture
+from remote_tune.server.shells.local import architecture
 
 SIZE = 1024
 X = np.arange(SIZE, dtype=np.float32)

@@ -8,7 +8,7 @@ import time
 
 class Relay:
     def __init__(self, port, bytes_per_s=None):
-        self._port, self._sockets = port, []
+        self._port, self._sockets, self._stranded = port, [], set()
         self.bytes_per_s, self.passed_bytes = bytes_per_s, 0
         self.connected = threading.Event()
         self.connected.set()
@@ -29,6 +29,13 @@ class Relay:
         while self._sockets:
             with contextlib.suppress(OSError), self._sockets.pop() as each:
                 each.shutdown(socket.SHUT_RDWR)
+
+    def strand(self):
+        """Ends each connection at its near end only: the far end never hears of it."""
+        self._stranded.update(self._sockets[1::2])
+        for near in self._sockets[::2]:
+            with contextlib.suppress(OSError):
+                near.shutdown(socket.SHUT_RDWR)
 
     def forward(self, target, data):
         self.connected.wait()
@@ -55,4 +62,5 @@ class Relay:
                 self.forward(target, data)
                 self.passed_bytes += len(data)
             self.connected.wait()
-            target.shutdown(socket.SHUT_WR)
+            if target not in self._stranded:
+                target.shutdown(socket.SHUT_WR)
