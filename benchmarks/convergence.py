@@ -15,7 +15,7 @@ from pathlib import Path
 
 import remote_tune
 from benchmarks.scratch import empty_records
-from remote_tune.tuning.records import Records
+from remote_tune.records.store import Records
 from tests.support.farm import command
 
 PEER = Path(__file__).with_name("metaschedule_peer.py")

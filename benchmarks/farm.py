@@ -21,16 +21,16 @@ import psutil
 
 from benchmarks import stock_tvm
 from benchmarks.scratch import empty_records
+from remote_tune.devices.profiles import load_profile
+from remote_tune.program.trial import Measurement, Outcome, Result, Timing, Trial
 from remote_tune.protocol.address import Address
-from remote_tune.protocol.profiles import load_profile
 from remote_tune.protocol.tokens import Token
-from remote_tune.protocol.trial import Measurement, Outcome, Result, Timing, Trial
+from remote_tune.records.entries import Record
+from remote_tune.records.store import Records
 from remote_tune.schedules.limits import Target
 from remote_tune.server.agent import Runner
-from remote_tune.tuning.case import Case
-from remote_tune.tuning.entries import Record
-from remote_tune.tuning.link import Link
-from remote_tune.tuning.records import Records
+from remote_tune.tuning.client import TrackerClient
+from remote_tune.tuning.data import TestData
 from remote_tune.workloads.base import Expected
 from tests.support import programs
 from tests.support.boards import stand_in
@@ -52,7 +52,7 @@ def new_farm():
 def link_to(farm, device, address=None):
     token = Token.parse(farm.token("user"))
     return contextlib.closing(
-        Link(Address.find(address or farm.address), token, "lab", device.identity, 0, len)
+        TrackerClient(Address.find(address or farm.address), token, "lab", device.identity, 0, len)
     )
 
 
@@ -79,7 +79,7 @@ class SlowRelay(Relay):
 
 def trial_ms(link, device, kernels):
     """From submitting a new, tiny kernel to holding its verified result."""
-    case = Case(link, Target(device), {"x": programs.X}, {"y": Expected(2 * programs.X, 0, 0)})
+    case = TestData(link, Target(device), {"x": programs.X}, {"y": Expected(2 * programs.X, 0, 0)})
     times = []
     for program in kernels:
         started = time.perf_counter()
@@ -197,7 +197,7 @@ def lookup(_):
             records.add(study, record)
             if number in (10**4, 10**6):
                 best = next(records.ranked(study))
-                records.crown(study, best, best.measurement.samples_ms, ())
+                records.set_winner(study, best, best.measurement.samples_ms, ())
                 records._db.execute("COMMIT")
                 times = []
                 for _ in range(500):

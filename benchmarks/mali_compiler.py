@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from remote_tune.protocol.mali import identify
+from remote_tune.devices.mali import identify
 from remote_tune.schedules.candidates import Candidates
 from remote_tune.server.simulator import accumulator_bytes
 from remote_tune.workloads.parsing import read_list

@@ -11,7 +11,7 @@ from pathlib import Path
 from playwright.sync_api import sync_playwright
 
 from benchmarks.scratch import empty_records
-from remote_tune.tuning.records import Records
+from remote_tune.records.store import Records
 from tests.support.browser import new_page
 from tests.support.farm import command
 from tests.support.history import add_study

@@ -10,30 +10,31 @@ and `--help` pay for none of them.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from remote_tune.protocol.version import RELEASE as __version__
+import remote_tune.protocol  # noqa: F401 (sets what gRPC reads when it is first imported)
+from remote_tune.version import RELEASE as __version__
 
 if TYPE_CHECKING:
+    from remote_tune.api.explanation import Explanation, explain
+    from remote_tune.api.farm import list_boards
+    from remote_tune.api.metaschedule import MetaSchedule
+    from remote_tune.api.pair import LocalPair
+    from remote_tune.api.session import Session
+    from remote_tune.devices.device import Board, Device
+    from remote_tune.errors import Error, UsageError
     from remote_tune.export.library import Exported, export_library
     from remote_tune.models.loading import load_model
     from remote_tune.models.model import Model
     from remote_tune.models.results import ModelResult
     from remote_tune.models.running import run_model, tune_model
-    from remote_tune.protocol.devices import Board, Device
-    from remote_tune.protocol.errors import Error, UsageError
-    from remote_tune.protocol.program import Buffer, Kernel, Launch, Program, Role
-    from remote_tune.protocol.trial import Outcome
+    from remote_tune.program.program import Buffer, Kernel, Launch, Program, Role
+    from remote_tune.program.trial import Outcome
     from remote_tune.report.page import Report, write_report
-    from remote_tune.schedules.own_schedule import Knobs, template
-    from remote_tune.tuning.explanation import Explanation, explain
-    from remote_tune.tuning.farm import list_boards
+    from remote_tune.schedules.templates.own_schedule import Knobs, template
     from remote_tune.tuning.job import Interrupted, Progress
-    from remote_tune.tuning.metaschedule import MetaSchedule
-    from remote_tune.tuning.pair import LocalPair
     from remote_tune.tuning.results import Execution, Failure, RunResult, TuneResult
-    from remote_tune.tuning.session import Session
-    from remote_tune.workloads.arguments import Argument
-    from remote_tune.workloads.kernel import OpenCLKernel
-    from remote_tune.workloads.kernel_file import load_kernel
+    from remote_tune.workloads.custom.arguments import Argument
+    from remote_tune.workloads.custom.kernel import OpenCLKernel
+    from remote_tune.workloads.custom.kernel_file import load_kernel
 
 __all__ = [
     "Argument",
@@ -81,22 +82,22 @@ _MODULES = {
     "models.loading": "load_model",
     "models.results": "ModelResult",
     "models.running": "run_model tune_model",
-    "protocol.devices": "Board Device",
-    "protocol.errors": "Error UsageError",
-    "protocol.program": "Buffer Kernel Launch Program Role",
-    "protocol.trial": "Outcome",
+    "devices.device": "Board Device",
+    "errors": "Error UsageError",
+    "program.program": "Buffer Kernel Launch Program Role",
+    "program.trial": "Outcome",
     "report.page": "Report write_report",
-    "schedules.own_schedule": "Knobs template",
-    "tuning.explanation": "Explanation explain",
-    "tuning.farm": "list_boards",
+    "schedules.templates.own_schedule": "Knobs template",
+    "api.explanation": "Explanation explain",
+    "api.farm": "list_boards",
     "tuning.job": "Interrupted Progress",
-    "tuning.metaschedule": "MetaSchedule",
-    "tuning.pair": "LocalPair",
+    "api.metaschedule": "MetaSchedule",
+    "api.pair": "LocalPair",
     "tuning.results": "Execution Failure RunResult TuneResult",
-    "tuning.session": "Session",
-    "workloads.arguments": "Argument",
-    "workloads.kernel": "OpenCLKernel",
-    "workloads.kernel_file": "load_kernel",
+    "api.session": "Session",
+    "workloads.custom.arguments": "Argument",
+    "workloads.custom.kernel": "OpenCLKernel",
+    "workloads.custom.kernel_file": "load_kernel",
 }
 
 

@@ -5,9 +5,9 @@ import queue
 import re
 import threading
 
-from remote_tune.bridge.lender import Lender, Loan, Unavailable
+from remote_tune.bridge.tvm_tracker import TvmSession, TvmTracker, Unavailable
+from remote_tune.errors import Error
 from remote_tune.protocol.address import Address
-from remote_tune.protocol.errors import Error
 from remote_tune.protocol.retries import Reconnector
 from remote_tune.protocol.tokens import Token
 from remote_tune.server.agent import Agent, Settings, log
@@ -17,22 +17,22 @@ GIVE_BACK_AFTER_S = 5.0
 
 
 class Bridge:
-    def __init__(self, lender: Lender, address: Address, token: Token, key: str) -> None:
-        self._lender, self._stopped = lender, threading.Event()
+    def __init__(self, source: TvmTracker, address: Address, token: Token, key: str) -> None:
+        self._source, self._stopped = source, threading.Event()
         self._settings = Settings(address, token, key, "", rest_after_s=GIVE_BACK_AFTER_S)
         self._agents: dict[int, Agent] = {}
         self._faults: queue.SimpleQueue[Exception] = queue.SimpleQueue()
 
     def serve(self, count: int | None = None) -> None:
         """Until interrupted. Raises Error if either tracker refuses, or the lender is not there."""
-        listed = self._lender.count()
+        listed = self._source.count()
         try:
-            first = None if self._lender.is_tracker else Loan(self._lender)
+            first = None if self._source.is_tracker else TvmSession(self._source)
         except Unavailable as error:
             raise Error(f"{error}; check --tvm-server and --tvm-key") from None
         for number in range(count or listed):
-            lender = self._lender
-            name = re.sub(r"[^a-z0-9.:]+", "-", f"{lender.address}-{lender.key}".lower())
+            source = self._source
+            name = re.sub(r"[^a-z0-9.:]+", "-", f"{source.address}-{source.key}".lower())
             name = f"tvm-{name[-48:].strip('-')}-{number}"
             settings = dataclasses.replace(self._settings, name=name)
             arguments = number, settings, None if number else first
@@ -44,10 +44,10 @@ class Bridge:
             for agent in list(self._agents.values()):
                 agent.stop()
 
-    def _offer(self, number: int, settings: Settings, loan: Loan | None) -> None:
+    def _offer(self, number: int, settings: Settings, session: TvmSession | None) -> None:
         def connect() -> None:
-            nonlocal loan
-            held, loan = loan or Loan(self._lender), None
+            nonlocal session
+            held, session = session or TvmSession(self._source), None
             try:
                 reconnector.connected()
                 log.info("%s is %s", settings.name, held.board.devices[0].name)

@@ -15,10 +15,10 @@ import numpy as np
 import tvm
 
 from remote_tune.compiler import toolchain
-from remote_tune.protocol.devices import CpuInfo, Device
-from remote_tune.protocol.errors import Error
-from remote_tune.protocol.program import Program
-from remote_tune.protocol.trial import LaunchReport, Outcome, Trial
+from remote_tune.devices.device import CpuInfo, Device
+from remote_tune.errors import Error
+from remote_tune.program.program import Program
+from remote_tune.program.trial import LaunchReport, Outcome, Trial
 from remote_tune.server import cpuinfo
 from remote_tune.server.backend import GUARD_BYTES, RUNNING, Announce, Bytes, ProgramFailure
 from remote_tune.server.shells import System

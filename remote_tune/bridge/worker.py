@@ -5,7 +5,7 @@ from typing import Any
 from tvm import rpc
 
 from remote_tune.bridge.remote import Guest, RemoteBackend
-from remote_tune.protocol.errors import Error
+from remote_tune.errors import Error
 from remote_tune.server import worker
 
 NO_OPENCL = (

@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 
-from remote_tune.protocol.interrupts import ending_quietly
+from remote_tune.interrupts import ending_quietly
 
 
 def main() -> None:

@@ -52,8 +52,8 @@ def command(tracker: str | None, token: str | None, watch: bool, as_json: bool) 
     from rich.live import Live
     from rich.text import Text
 
+    from remote_tune.api.farm import list_boards, watch_boards
     from remote_tune.cli.tables import console
-    from remote_tune.tuning.farm import list_boards, watch_boards
 
     screen = console()
     readings = watch_boards(tracker, token) if watch else [list_boards(tracker, token)]

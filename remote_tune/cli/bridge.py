@@ -1,8 +1,8 @@
 import click
 
 from remote_tune.cli import options
+from remote_tune.errors import UsageError
 from remote_tune.protocol.address import Address, clean_name
-from remote_tune.protocol.errors import UsageError
 
 TVM_SERVER_PORT = 9090
 
@@ -29,9 +29,9 @@ def command(
 
     Example: remote-tune bridge --tvm-tracker 192.168.1.10:9191 --key rk3399
     """
-    from remote_tune.bridge.lender import Lender
     from remote_tune.bridge.offering import Bridge
-    from remote_tune.protocol.folders import tracker_folder
+    from remote_tune.bridge.tvm_tracker import TvmTracker
+    from remote_tune.folders import tracker_folder
     from remote_tune.protocol.tokens import Bearer, find_token
     from remote_tune.server.agent import log
 
@@ -41,9 +41,11 @@ def command(
     if tvm_server and (boards or 1) > 1:
         raise UsageError("--tvm-server is one board: leave out --boards")
     if tvm_tracker:
-        lender = Lender(Address.find(tvm_tracker), (tvm_key or key).strip(), True)
+        source = TvmTracker(Address.find(tvm_tracker), (tvm_key or key).strip(), True)
     else:
-        lender = Lender(Address.find(tvm_server, TVM_SERVER_PORT), (tvm_key or "").strip(), False)
+        source = TvmTracker(
+            Address.find(tvm_server, TVM_SERVER_PORT), (tvm_key or "").strip(), False
+        )
     options.start_log(log)
     secret = find_token(token, Bearer.BOARD, tracker_folder())
-    Bridge(lender, Address.find(tracker), secret, clean_name(key)).serve(boards)
+    Bridge(source, Address.find(tracker), secret, clean_name(key)).serve(boards)

@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from remote_tune.cli import options
-from remote_tune.protocol.errors import UsageError
+from remote_tune.errors import UsageError
 
 
 @click.command("explain")
@@ -36,9 +36,9 @@ def command(
 
     Example: remote-tune explain matmul a=512x512 b=512x512 --profile rk3399
     """
+    from remote_tune.api.explanation import explain, profile_target
     from remote_tune.export.manifest import write_program
     from remote_tune.models.layers import describe
-    from remote_tune.tuning.explanation import explain, profile_target
 
     if (sample is None) != (output is None):
         raise UsageError("--sample N and -o DIR go together")

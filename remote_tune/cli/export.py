@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from remote_tune.cli import models, options
-from remote_tune.protocol.errors import UsageError
+from remote_tune.errors import UsageError
 
 
 @click.command("export")
@@ -28,8 +28,8 @@ def command(
 
     Example: remote-tune export model.onnx --profile rk3399 -o out
     """
+    from remote_tune.api.session import Session
     from remote_tune.export.library import check_name, export_library
-    from remote_tune.tuning.session import Session
 
     check_name(name := name.strip())
     if profile is not None and any(where[flag] for flag in ("key", "simulate", "tracker", "board")):

@@ -22,8 +22,8 @@ from remote_tune.cli import (
     tracker,
     tune,
 )
-from remote_tune.protocol.errors import Error
-from remote_tune.protocol.version import RELEASE
+from remote_tune.errors import Error
+from remote_tune.version import RELEASE
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})

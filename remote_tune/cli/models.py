@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from remote_tune.protocol.errors import UsageError
+from remote_tune.errors import UsageError
 
 if TYPE_CHECKING:
     from remote_tune.models.model import Model
     from remote_tune.models.results import ModelResult
-    from remote_tune.protocol.program import Buffer
+    from remote_tune.program.program import Buffer
 
 TERMS = ("shape", "fix", "cut_at", "dtype")
 OPTIONS = (
@@ -89,7 +89,7 @@ def inputs_to_check(pairs: Sequence[str], model: "Model | None") -> dict[str, An
 
 
 def show(result: "ModelResult", as_json: bool, all_layers: bool) -> None:
-    from remote_tune.tuning.cards import printable
+    from remote_tune.cards import printable
 
     click.echo(json.dumps(result.to_json()) if as_json else result.text(all_layers))
     if as_json and result.checked_against is None:

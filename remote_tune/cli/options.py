@@ -13,7 +13,7 @@ import click
 from click.shell_completion import CompletionItem
 
 from remote_tune.cli import models
-from remote_tune.protocol.errors import Error, UsageError
+from remote_tune.errors import Error, UsageError
 
 if TYPE_CHECKING:
     from remote_tune.models.model import Model
@@ -64,7 +64,7 @@ def read_subject(words: Sequence[str], **terms: Any) -> Subject:
     if terms["fix"] or terms["cut_at"]:
         raise UsageError("--fix and --cut-at are for models")
     if path.suffix.lower() == ".toml":
-        from remote_tune.workloads.kernel_file import load_kernel
+        from remote_tune.workloads.custom.kernel_file import load_kernel
 
         return Subject([load_kernel(path)], device="opencl")
     return Subject(read_workloads(words))
@@ -77,7 +77,7 @@ def complete_workload(context: click.Context, _: object, typed: str) -> list[Com
 
 
 def complete_profile(*context: Any) -> list[str]:
-    from remote_tune.protocol.profiles import profile_names
+    from remote_tune.devices.profiles import profile_names
 
     return [name for name in profile_names() if name.startswith(context[-1])]
 

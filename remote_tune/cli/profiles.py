@@ -14,7 +14,7 @@ def command(as_json: bool) -> None:
     Example: remote-tune profiles --json
     """
     from remote_tune.cli.tables import console, table
-    from remote_tune.protocol.profiles import load_profile, profile_names
+    from remote_tune.devices.profiles import load_profile, profile_names
 
     profiles = [load_profile(name) for name in profile_names()]
     if as_json:

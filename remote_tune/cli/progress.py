@@ -6,7 +6,7 @@ import time
 import rich.console
 import rich.progress
 
-from remote_tune.tuning.cards import counted
+from remote_tune.cards import counted
 from remote_tune.tuning.job import Progress
 
 LINE_EVERY_S = 10.0

@@ -4,8 +4,8 @@ from pathlib import Path
 import click
 
 from remote_tune.cli import options
-from remote_tune.protocol.errors import UsageError
-from remote_tune.protocol.files import write_whole
+from remote_tune.errors import UsageError
+from remote_tune.files import write_whole
 
 SUFFIXES = {".csv": "csv", ".json": "t4"}
 
@@ -30,8 +30,8 @@ def list_studies(as_json: bool) -> None:
     Example: remote-tune records list --json
     """
     from remote_tune.cli.tables import console, table
+    from remote_tune.records.store import Records
     from remote_tune.report.summaries import Summary
-    from remote_tune.tuning.records import Records
 
     with Records() as records:
         summaries = [Summary.of(records, study) for study in records.studies()]
@@ -58,9 +58,9 @@ def show(number: int, top: int, source: bool, as_json: bool) -> None:
     Example: remote-tune records show 3 --top 5
     """
     from remote_tune.cli.tables import console, table
+    from remote_tune.records.store import Records
     from remote_tune.report.formats import trial_fields
     from remote_tune.report.summaries import Summary, config_text, select
-    from remote_tune.tuning.records import Records
 
     with Records() as records:
         (study,) = select(records, [number])
@@ -91,9 +91,9 @@ def remove(ids: tuple[int, ...]) -> None:
 
     Example: remote-tune records remove 3 4
     """
+    from remote_tune.cards import printable
+    from remote_tune.records.store import Records
     from remote_tune.report.summaries import select
-    from remote_tune.tuning.cards import printable
-    from remote_tune.tuning.records import Records
 
     with Records() as records:
         records.remove(studies := select(records, ids))
@@ -110,9 +110,9 @@ def merge(files: tuple[Path, ...]) -> None:
 
     Example: remote-tune records merge lab/records.sqlite
     """
-    from remote_tune.tuning import merging
-    from remote_tune.tuning.cards import counted
-    from remote_tune.tuning.records import Records
+    from remote_tune.cards import counted
+    from remote_tune.records import merging
+    from remote_tune.records.store import Records
 
     with Records() as records:
         for file in files:
@@ -133,9 +133,9 @@ def export(ids: tuple[int, ...], output: Path | None, form: str | None) -> None:
 
     Example: remote-tune records export 3 -o results.json
     """
+    from remote_tune.records.store import Records
     from remote_tune.report.formats import FORMATS
     from remote_tune.report.summaries import select
-    from remote_tune.tuning.records import Records
 
     form = form or SUFFIXES.get(output.suffix.lower() if output else "", "csv")
     with Records() as records:

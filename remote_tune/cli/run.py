@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from remote_tune.cli import models, options
-from remote_tune.protocol.errors import UsageError
+from remote_tune.errors import UsageError
 
 
 @click.command("run")
@@ -28,7 +28,7 @@ def command(
 
     Example: remote-tune run matmul a=64x64 b=64x64 --input a=a.npy --output c.npy
     """
-    from remote_tune.tuning.session import Session
+    from remote_tune.api.session import Session
     from remote_tune.workloads.arrays import named_paths, write_array
 
     model, refusals = subject.model, options.Refusals()

@@ -11,7 +11,7 @@ def command(bearer: str, rotate: bool) -> None:
 
     Example: remote-tune token board
     """
-    from remote_tune.protocol.folders import tracker_folder
+    from remote_tune.folders import tracker_folder
     from remote_tune.protocol.tokens import Bearer
     from remote_tune.tracker.identity import Identity
 

@@ -3,8 +3,8 @@ import sys
 import click
 
 from remote_tune.cli import options
+from remote_tune.errors import UsageError
 from remote_tune.protocol.address import DEFAULT_PORT, Address
-from remote_tune.protocol.errors import UsageError
 
 PORT = click.IntRange(0, 65535)
 
@@ -38,7 +38,7 @@ def command(
     """
     import asyncio
 
-    from remote_tune.protocol.folders import tracker_folder
+    from remote_tune.folders import tracker_folder
     from remote_tune.tracker import daemon, invitation
     from remote_tune.tracker.identity import Identity
     from remote_tune.tracker.service import log

@@ -59,10 +59,10 @@ def command(
 
     Example: remote-tune tune conv2d input=1x64x56x56 weight=64x64x3x3 pad=1 --key rk3399
     """
+    from remote_tune.api.session import Session
     from remote_tune.cli.progress import Display
     from remote_tune.tuning.job import Interrupted
     from remote_tune.tuning.results import target_text
-    from remote_tune.tuning.session import Session
 
     arrays = models.inputs_to_check(inputs, subject.model)
     refusals, display = options.Refusals(), Display()

@@ -6,7 +6,7 @@ import re
 import subprocess
 
 from remote_tune.compiler.toolchain import ZIG
-from remote_tune.protocol.errors import UsageError
+from remote_tune.errors import UsageError
 
 ATTRIBUTE = "reqd_work_group_size"
 LIMIT_S = 20

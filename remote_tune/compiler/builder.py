@@ -22,10 +22,10 @@ from remote_tune.compiler.opencl.writer import OpenCLWriter
 from remote_tune.compiler.statements import Function
 from remote_tune.compiler.targets import target_for
 from remote_tune.compiler.tensor import Tensor
+from remote_tune.devices.device import Device
+from remote_tune.devices.mali import SAFE_GROUP
 from remote_tune.expressions.arrays import Array
-from remote_tune.protocol.devices import Device
-from remote_tune.protocol.mali import SAFE_GROUP
-from remote_tune.protocol.program import Buffer, Kernel, Launch, Program, Role
+from remote_tune.program.program import Buffer, Kernel, Launch, Program, Role
 
 MIN_SHARED_OPERATIONS = 1 << 15  # below this, waking the other threads costs more than it saves
 

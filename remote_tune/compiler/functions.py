@@ -9,9 +9,9 @@ import tvm
 from tvm import s_tir, tirx
 
 from remote_tune.compiler.builder import ProgramBuilder
-from remote_tune.protocol.devices import Device
-from remote_tune.protocol.errors import UsageError
-from remote_tune.protocol.program import Buffer, Program, Role
+from remote_tune.devices.device import Device
+from remote_tune.errors import UsageError
+from remote_tune.program.program import Buffer, Program, Role
 
 
 def prim_func(source: Any) -> Any:

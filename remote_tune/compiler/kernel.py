@@ -15,9 +15,9 @@ from typing import Any
 from remote_tune.compiler import statements
 from remote_tune.compiler.statements import Access, Statement
 from remote_tune.compiler.tensor import Tensor, pieces
+from remote_tune.devices.device import Device
 from remote_tune.expressions import formulas, nodes
 from remote_tune.expressions.nodes import INDEX, Expr, Node, apply, constant, make
-from remote_tune.protocol.devices import Device
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from tvm import tirx
 from tvm.s_tir import pipeline
 from tvm.tirx.build import codegen_build, split_host_device_mods
 
-from remote_tune.protocol.errors import UsageError
-from remote_tune.protocol.program import Kernel
+from remote_tune.errors import UsageError
+from remote_tune.program.program import Kernel
 
 PLACEHOLDER = "remote_tune_entry"
 NO_ASSERTS = {"tirx.disable_assert": True}  # with them, the code would need TVM's runtime

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import ziglang
 
-from remote_tune.protocol.cache import remembered
-from remote_tune.protocol.errors import Error
-from remote_tune.protocol.folders import cache_folder
+from remote_tune.cache import remembered
+from remote_tune.errors import Error
+from remote_tune.folders import cache_folder
 
 C_FOLDER = Path(__file__).parent / "c"
 ZIG = Path(ziglang.__file__).parent / "zig"

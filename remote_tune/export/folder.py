@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from remote_tune.protocol.files import Content, write_together
+from remote_tune.files import Content, write_together
 
 SOURCE = "kernels.cl"
 # Where a folder's plain names say whose they are. Release 0.1.0 wrote only the second.

@@ -7,24 +7,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from remote_tune.api import selection
+from remote_tune.api.explanation import profile_target
+from remote_tune.api.session import Session, as_workload
+from remote_tune.cards import printable
 from remote_tune.compiler import toolchain
+from remote_tune.devices.device import Kind
+from remote_tune.devices.profiles import load_profile
+from remote_tune.errors import Error, UsageError
 from remote_tune.export import tables
 from remote_tune.export.folder import prefix_for, write_export
 from remote_tune.export.manifest import manifest, program_files
 from remote_tune.models.checking.verdict import Verdict
 from remote_tune.models.model import Model
 from remote_tune.models.running import assemble_best, run_model
-from remote_tune.protocol.devices import Kind
-from remote_tune.protocol.errors import Error, UsageError
-from remote_tune.protocol.profiles import load_profile
-from remote_tune.protocol.program import Program
+from remote_tune.program.program import Program
+from remote_tune.records import history
+from remote_tune.records.store import Records
 from remote_tune.schedules.candidates import Candidates
 from remote_tune.schedules.limits import Target
-from remote_tune.tuning import history, selection
-from remote_tune.tuning.cards import printable
-from remote_tune.tuning.explanation import profile_target
-from remote_tune.tuning.records import Records
-from remote_tune.tuning.session import Session, as_workload
 from remote_tune.workloads.base import Workload
 
 C_FOLDER = Path(__file__).parent / "c"

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from remote_tune.protocol.files import write_together
-from remote_tune.protocol.program import Program
+from remote_tune.files import write_together
+from remote_tune.program.program import Program
 
 FORMAT = 1  # fields may be added within a format
 

@@ -4,10 +4,18 @@ import io
 import zipfile
 from pathlib import Path
 
-from remote_tune.protocol.files import write_whole
+from remote_tune.files import write_whole
 
 PACKAGE = Path(__file__).parents[1]
-PATTERNS = ("protocol/*.py", "server/**/*.py", "server/shells/*.sh", "boards/*.toml")
+PATTERNS = (
+    "[!_]*.py",
+    "devices/*.py",
+    "program/*.py",
+    "protocol/*.py",
+    "server/**/*.py",
+    "server/shells/*.sh",
+    "boards/*.toml",
+)
 
 
 def pack_server(path: Path) -> None:

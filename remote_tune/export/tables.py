@@ -3,9 +3,9 @@
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from remote_tune.protocol import geometry
-from remote_tune.protocol.geometry import SLOWEST_OPERATIONS_PER_S
-from remote_tune.protocol.program import Buffer, Launch, Program
+from remote_tune.program import geometry
+from remote_tune.program.geometry import SLOWEST_OPERATIONS_PER_S
+from remote_tune.program.program import Buffer, Launch, Program
 from remote_tune.schedules.limits import Target
 
 C_TYPES = {"float16": "uint16_t", "float32": "float", "float64": "double", "bool": "uint8_t"}

@@ -3,18 +3,18 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from remote_tune.api.selection import check_fit
 from remote_tune.compiler.builder import ProgramBuilder
 from remote_tune.expressions.arrays import Array
 from remote_tune.models.layers import Layer, TunedLayer
 from remote_tune.models.model import Model
 from remote_tune.models.operations import Compute
 from remote_tune.models.placement import Placement
-from remote_tune.protocol.memory import share_buffers
-from remote_tune.protocol.program import Program
+from remote_tune.program.memory import share_buffers
+from remote_tune.program.program import Program
 from remote_tune.schedules import loops
 from remote_tune.schedules.candidates import Candidate, Candidates, limits_for
 from remote_tune.schedules.limits import Limits, Target
-from remote_tune.tuning.selection import check_fit
 from remote_tune.workloads.base import Workload
 
 Choose = Callable[[Workload], tuple[Candidate, bool]]  # and whether it came from a record

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from remote_tune.errors import UsageError
 from remote_tune.models.frontends.imported import Request
 from remote_tune.models.model import Model
-from remote_tune.protocol.errors import UsageError
 
 MAX_FILE_BYTES = 2 << 30
 FORMATS = (".onnx", ".tflite")

@@ -14,7 +14,7 @@ from remote_tune.models.graph import Graph, Pass
 from remote_tune.models.layers import Layer, TunedLayer, as_tuned
 from remote_tune.models.operations import Compute, Convolution, Product, Value
 from remote_tune.models.passes import PASSES
-from remote_tune.protocol.program import Buffer, Role
+from remote_tune.program.program import Buffer, Role
 from remote_tune.workloads.attention import Attention
 from remote_tune.workloads.base import Array, Operator, random_values
 

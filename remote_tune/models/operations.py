@@ -9,7 +9,7 @@ from remote_tune.compiler.tensor import Tensor
 from remote_tune.expressions.arrays import Array
 from remote_tune.expressions.formulas import Formula, Shape, read
 from remote_tune.expressions.nodes import Expr, Node
-from remote_tune.protocol.program import Buffer, Role
+from remote_tune.program.program import Buffer, Role
 from remote_tune.schedules.limits import Limits
 
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from remote_tune.cards import Card, Rows, counted, html_table, printable
 from remote_tune.models.checking.verdict import Verdict
 from remote_tune.models.model import Model
 from remote_tune.schedules.limits import Target
-from remote_tune.tuning.cards import Card, Rows, counted, html_table, printable
 from remote_tune.tuning.results import TuneResult, device_fields, figure, target_text
 from remote_tune.workloads.base import Array, Workload
 

@@ -4,21 +4,21 @@ import hashlib
 from collections.abc import Mapping
 from typing import Any
 
+from remote_tune.api.session import Session
+from remote_tune.errors import Error
 from remote_tune.models.checking.verdict import Verdict, check_model
 from remote_tune.models.compiling import Compiled, compile_model
 from remote_tune.models.layers import describe
 from remote_tune.models.model import Model
 from remote_tune.models.operations import Origin
 from remote_tune.models.results import LayerTime, ModelResult
-from remote_tune.protocol.errors import Error
+from remote_tune.records import history
+from remote_tune.records.entries import ModelRun
+from remote_tune.records.store import Records
 from remote_tune.schedules.candidates import Candidates
 from remote_tune.schedules.limits import Target
-from remote_tune.tuning import history
-from remote_tune.tuning.case import run_limit_s
-from remote_tune.tuning.entries import ModelRun
-from remote_tune.tuning.records import Records
+from remote_tune.tuning.data import run_limit_s
 from remote_tune.tuning.results import Execution, TuneResult
-from remote_tune.tuning.session import Session
 from remote_tune.workloads.arrays import checked_arrays
 from remote_tune.workloads.base import Array
 

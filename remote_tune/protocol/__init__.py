@@ -1,4 +1,4 @@
-"""What host, tracker and board say to each other, and the channels they say it on."""
+"""Transport: the messages between host, tracker and board, their channels and tokens."""
 
 import os
 

@@ -4,7 +4,7 @@ import os
 import re
 from dataclasses import dataclass
 
-from remote_tune.protocol.errors import UsageError
+from remote_tune.errors import UsageError
 
 DEFAULT_PORT = 9190
 TRACKER_VARIABLE = "REMOTE_TUNE_TRACKER"

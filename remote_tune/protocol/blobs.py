@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator
 from typing import IO
 
-from remote_tune.protocol.errors import Error
+from remote_tune.errors import Error
 from remote_tune.protocol.messages import CHUNK_BYTES, MAX_BLOB_BYTES, Chunk
 
 MAX_BLOBS = 400  # each holds a file descriptor, and the usual limit of those is 1,024

@@ -11,12 +11,12 @@ from typing import Any, Generic, TypeVar
 
 import grpc
 
+from remote_tune.errors import Error, UnreachableError
 from remote_tune.protocol import messages, wire
 from remote_tune.protocol.address import Address
 from remote_tune.protocol.blobs import digest_of
-from remote_tune.protocol.errors import Error, UnreachableError
 from remote_tune.protocol.tokens import CERTIFICATE_NAME, Token, fingerprint
-from remote_tune.protocol.version import PROTOCOL, RELEASE
+from remote_tune.version import PROTOCOL, RELEASE
 
 Received = TypeVar("Received")
 

@@ -4,11 +4,11 @@ import threading
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, Generic, TypeVar
 
+from remote_tune.errors import UnreachableError
 from remote_tune.protocol import messages, wire
 from remote_tune.protocol.address import Address
 from remote_tune.protocol.blobs import Blob, BlobStore
 from remote_tune.protocol.channel import Channel, Conversation, MissingError, Received
-from remote_tune.protocol.errors import UnreachableError
 from remote_tune.protocol.meter import Counter, Meter
 from remote_tune.protocol.retries import Reconnector
 from remote_tune.protocol.tokens import Token

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from remote_tune.protocol.devices import Board
-from remote_tune.protocol.trial import Result, Sensors, Trial
+from remote_tune.devices.device import Board
+from remote_tune.program.trial import Result, Sensors, Trial
 
 HEARTBEAT_S = 2.0
 SILENCE_S = 10.0  # a peer from which nothing arrives for this long, on any call, is gone

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 
-from remote_tune.protocol.errors import UsageError
+from remote_tune.errors import UsageError
 
 TOKEN_VARIABLE = "REMOTE_TUNE_TOKEN"
 CERTIFICATE_NAME = "remote-tune-tracker"

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from enum import Enum
 from typing import Any, TypeVar
 
+from remote_tune.devices.device import Device
+from remote_tune.program.trial import NOT_LAUNCHED, Measurement
 from remote_tune.protocol import tracker_pb2
-from remote_tune.protocol.devices import Device
-from remote_tune.protocol.trial import NOT_LAUNCHED, Measurement
 
 T = TypeVar("T")
 

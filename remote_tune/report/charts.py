@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from remote_tune.records.entries import ModelRun, Record, Study, Winner
 from remote_tune.report.summaries import Summary, config_text, estimate
-from remote_tune.tuning.entries import ModelRun, Record, Study, Winner
 
 MAX_POINTS = 600
 MAX_LAYERS = 40

@@ -7,11 +7,11 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from remote_tune.protocol.errors import UsageError
-from remote_tune.protocol.trial import Outcome
-from remote_tune.tuning.cards import printable
-from remote_tune.tuning.entries import Record, Study
-from remote_tune.tuning.records import Records
+from remote_tune.cards import printable
+from remote_tune.errors import UsageError
+from remote_tune.program.trial import Outcome
+from remote_tune.records.entries import Record, Study
+from remote_tune.records.store import Records
 from remote_tune.tuning.results import device_fields
 
 T4_VERSION = "1.0.0"

@@ -9,15 +9,15 @@ from pathlib import Path
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from remote_tune.protocol.errors import Error, UsageError
-from remote_tune.protocol.files import write_whole
-from remote_tune.protocol.trial import Outcome
-from remote_tune.protocol.version import RELEASE
+from remote_tune.cards import counted
+from remote_tune.errors import Error, UsageError
+from remote_tune.files import write_whole
+from remote_tune.program.trial import Outcome
+from remote_tune.records.entries import Record
+from remote_tune.records.store import Records
 from remote_tune.report.charts import Chart, charts_for
 from remote_tune.report.summaries import Estimate, Summary, config_text, estimate, select
-from remote_tune.tuning.cards import counted
-from remote_tune.tuning.entries import Record
-from remote_tune.tuning.records import Records
+from remote_tune.version import RELEASE
 
 MESSAGES_SHOWN = 5  # of each outcome
 MAX_SOURCE_LENGTH = 100_000

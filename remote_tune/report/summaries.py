@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from remote_tune.protocol.errors import UsageError
+from remote_tune.cards import Card, Rows
+from remote_tune.errors import UsageError
+from remote_tune.records.entries import ModelRun, Record, Study, Winner
+from remote_tune.records.store import Records
 from remote_tune.schedules.limits import Target
 from remote_tune.search.space import Config
-from remote_tune.tuning.cards import Card, Rows
-from remote_tune.tuning.entries import ModelRun, Record, Study, Winner
-from remote_tune.tuning.records import Records
 from remote_tune.tuning.results import device_fields, figure, target_text
 
 RESAMPLES = 2000

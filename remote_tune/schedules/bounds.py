@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from remote_tune.protocol.mali import Family
+from remote_tune.devices.mali import Family
 from remote_tune.schedules.limits import Limits
 from remote_tune.search.space import Column, Config, Formula, Space
-from remote_tune.workloads.kernel import GROUP_NAMES
+from remote_tune.workloads.custom.kernel import GROUP_NAMES
 
 GROUP_SIDES = sorted({odd << shift for odd in (1, 3, 5, 7) for shift in range(11)} | {37, 49})
 MAX_IDLE = 0.25

@@ -8,15 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from remote_tune.compiler.builder import ProgramBuilder
-from remote_tune.protocol import geometry
-from remote_tune.protocol.errors import Error
-from remote_tune.protocol.program import Program
+from remote_tune.errors import Error
+from remote_tune.program import geometry
+from remote_tune.program.program import Program
 from remote_tune.schedules.limits import Limits, Target
 from remote_tune.schedules.registry import TEMPLATES
 from remote_tune.schedules.template import Template, Tensors
 from remote_tune.search.space import Config, Space
 from remote_tune.workloads.base import Workload
-from remote_tune.workloads.kernel import GROUP_NAMES, OpenCLKernel
+from remote_tune.workloads.custom.kernel import GROUP_NAMES, OpenCLKernel
 
 
 def limits_for(workload: Workload, target: Target) -> Limits:

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from remote_tune.protocol.devices import Device, Kind, OpenCLInfo
-from remote_tune.protocol.errors import UsageError
-from remote_tune.protocol.mali import SAFE_GROUP, Family, Mali, mali_of
+from remote_tune.devices.device import Device, Kind, OpenCLInfo
+from remote_tune.devices.mali import SAFE_GROUP, Family, Mali, mali_of
+from remote_tune.errors import UsageError
 from remote_tune.schedules.microkernels import MicroKernel, cpu_microkernel, opencl_microkernel
 from remote_tune.workloads.numerics import Numerics
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from remote_tune.devices.device import CpuInfo
 from remote_tune.expressions.nodes import Expr, Node, splat
-from remote_tune.protocol.devices import CpuInfo
 from remote_tune.workloads.numerics import Numerics
 
 

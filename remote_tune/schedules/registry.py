@@ -1,14 +1,14 @@
 """Every template. A new one is its own file, and one entry here."""
 
 from remote_tune.schedules.attention import FusedAttention, StagedAttention
-from remote_tune.schedules.conv2d import DirectConv2d, PointwiseConv2d
-from remote_tune.schedules.depthwise import Depthwise
-from remote_tune.schedules.dot import DotProducts
-from remote_tune.schedules.matmul import TiledMatmul
-from remote_tune.schedules.own_kernel import OwnKernel
-from remote_tune.schedules.own_schedule import OwnSchedule
 from remote_tune.schedules.template import Template
-from remote_tune.schedules.winograd import Winograd
+from remote_tune.schedules.templates.conv2d import DirectConv2d, PointwiseConv2d
+from remote_tune.schedules.templates.depthwise import Depthwise
+from remote_tune.schedules.templates.dot import DotProducts
+from remote_tune.schedules.templates.matmul import TiledMatmul
+from remote_tune.schedules.templates.own_kernel import OwnKernel
+from remote_tune.schedules.templates.own_schedule import OwnSchedule
+from remote_tune.schedules.templates.winograd import Winograd
 
 BUILT_IN: list[Template] = [
     DirectConv2d(),

@@ -12,16 +12,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import IO, Protocol
 
+from remote_tune.devices.device import Board, Device
+from remote_tune.errors import Error, UnreachableError
+from remote_tune.program.trial import Result, Sensors, TensorDigest, Trial
 from remote_tune.protocol.address import Address
 from remote_tune.protocol.blobs import Blob, BlobStore
 from remote_tune.protocol.channel import Channel, Conversation, ImpostorError
-from remote_tune.protocol.devices import Board, Device
-from remote_tune.protocol.errors import Error, UnreachableError
 from remote_tune.protocol.line import Line
 from remote_tune.protocol.messages import HEARTBEAT_S, BoardHello, FromBoard, ToBoard
 from remote_tune.protocol.meter import Counter, Meter
 from remote_tune.protocol.tokens import Token
-from remote_tune.protocol.trial import Result, Sensors, Tensor, Trial
 from remote_tune.server.process import WorkerLost
 from remote_tune.server.sensors import Gauges
 from remote_tune.server.shells import Shell, ShellLost
@@ -186,7 +186,7 @@ class Agent(Line[ToBoard]):
         self.started = ""
         result = dataclasses.replace(result, busy_s=time.monotonic() - started)
         try:
-            sent = [Tensor(name, self._upload(data)) for name, data in outputs.items()]
+            sent = [TensorDigest(name, self._upload(data)) for name, data in outputs.items()]
         except UnreachableError:
             raise
         except Error as error:

@@ -8,8 +8,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from remote_tune.protocol.program import Program
-from remote_tune.protocol.trial import NOT_LAUNCHED, LaunchReport, Measurement, Outcome, Trial
+from remote_tune.program.program import Program
+from remote_tune.program.trial import NOT_LAUNCHED, LaunchReport, Measurement, Outcome, Trial
 
 GUARD_BYTES = 4096  # on each side of a buffer; also a multiple of every device's alignment
 MAX_MESSAGE_LENGTH = 8000

@@ -11,18 +11,18 @@ import uuid
 from pathlib import Path
 from typing import NoReturn
 
-from remote_tune.protocol import folders
+from remote_tune import folders
+from remote_tune.devices.profiles import load_profile
+from remote_tune.errors import Error, UsageError
+from remote_tune.processes import follow_parent
 from remote_tune.protocol.address import TRACKER_VARIABLE, Address, clean_name, name_from
-from remote_tune.protocol.errors import Error, UsageError
-from remote_tune.protocol.lifeline import follow_parent
-from remote_tune.protocol.profiles import load_profile
 from remote_tune.protocol.tokens import TOKEN_VARIABLE, Bearer, Token, find_token
-from remote_tune.protocol.version import PROTOCOL, RELEASE
 from remote_tune.server import doctor, service
 from remote_tune.server.agent import Settings, log
 from remote_tune.server.lending import Lending, Terms
 from remote_tune.server.requirements import is_installed
 from remote_tune.server.shells import Shell, open_shell
+from remote_tune.version import PROTOCOL, RELEASE
 
 UNNEEDED_FLAGS = ("--host", "--port", "--port-end", "--custom-addr", "--load-library")
 EXAMPLE = "Example: rpc_server --tracker 192.168.1.10:9190 --key rk3399 --token TOKEN"

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from remote_tune.protocol.devices import CpuInfo
-from remote_tune.protocol.program import Launch, Program
-from remote_tune.protocol.trial import LaunchReport, Outcome, Trial
+from remote_tune.devices.device import CpuInfo
+from remote_tune.program.program import Launch, Program
+from remote_tune.program.trial import LaunchReport, Outcome, Trial
 from remote_tune.server.backend import (
     GUARD_BYTES,
     RUNNING,

@@ -12,18 +12,18 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
+from remote_tune.devices.device import Board
+from remote_tune.devices.mali import mali_of
+from remote_tune.errors import Error
+from remote_tune.processes import python_command
 from remote_tune.protocol.address import Address
 from remote_tune.protocol.channel import Channel
-from remote_tune.protocol.devices import Board
-from remote_tune.protocol.errors import Error
-from remote_tune.protocol.lifeline import python_command
-from remote_tune.protocol.mali import mali_of
 from remote_tune.protocol.tokens import Token
-from remote_tune.protocol.version import RELEASE
 from remote_tune.server import discovery, sensors
 from remote_tune.server.shells import Shell
 from remote_tune.server.supervisor import DRIVER_FAILED, Supervisor
 from remote_tune.server.sysfs import text
+from remote_tune.version import RELEASE
 
 MESA_KERNEL_DRIVERS = ("panfrost", "panthor")
 LIST_EMPTY = (

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from remote_tune.protocol import mali
-from remote_tune.protocol.devices import Device, OpenCLInfo
-from remote_tune.protocol.geometry import Size
-from remote_tune.protocol.program import Kernel
-from remote_tune.protocol.trial import Outcome
+from remote_tune.devices import mali
+from remote_tune.devices.device import Device, OpenCLInfo
+from remote_tune.program.geometry import Size
+from remote_tune.program.program import Kernel
+from remote_tune.program.trial import Outcome
 from remote_tune.server.backend import GUARD_BYTES, Bytes, ProgramFailure
 
 RESOURCE_ERRORS = {-4, -5, -6, -54, -55, -61}

@@ -11,7 +11,7 @@ def main(arguments: "list[str] | None" = None) -> None:
     missing = [package for module, package in REQUIRED.items() if not is_installed(module)]
     if missing:
         sys.exit(f"rpc_server lacks packages: sudo apt install {' '.join(missing)}")
-    from remote_tune.protocol.interrupts import ending_quietly
+    from remote_tune.interrupts import ending_quietly
 
     with ending_quietly():
         from remote_tune.server import command

@@ -7,7 +7,7 @@ import uuid
 from collections import Counter
 from dataclasses import dataclass
 
-from remote_tune.protocol.errors import Error
+from remote_tune.errors import Error
 from remote_tune.protocol.retries import Reconnector
 from remote_tune.server import sensors
 from remote_tune.server.agent import Agent, Settings, log

@@ -9,11 +9,11 @@ from typing import Any
 
 import pyopencl as cl
 
-from remote_tune.protocol import geometry
-from remote_tune.protocol.devices import OpenCLInfo
-from remote_tune.protocol.geometry import SLOWEST_OPERATIONS_PER_S, Size
-from remote_tune.protocol.program import Buffer, Kernel, Launch, Program, Role
-from remote_tune.protocol.trial import LaunchReport, Outcome, Trial
+from remote_tune.devices.device import OpenCLInfo
+from remote_tune.program import geometry
+from remote_tune.program.geometry import SLOWEST_OPERATIONS_PER_S, Size
+from remote_tune.program.program import Buffer, Kernel, Launch, Program, Role
+from remote_tune.program.trial import LaunchReport, Outcome, Trial
 from remote_tune.server.backend import BUILDING, RUNNING, Announce, NotLaunched, ProgramFailure
 from remote_tune.server.driver import DeviceMemory, Driver, checked, failure
 

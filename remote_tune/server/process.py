@@ -11,12 +11,12 @@ from collections.abc import Mapping
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from remote_tune.processes import python_command
+from remote_tune.program.trial import Measurement, Outcome, Result, Timing, Trial
 from remote_tune.protocol import wire
 from remote_tune.protocol.blobs import Blob
-from remote_tune.protocol.lifeline import python_command
 from remote_tune.protocol.messages import FromWorker, ToWorker
 from remote_tune.protocol.tokens import TOKEN_VARIABLE
-from remote_tune.protocol.trial import Measurement, Outcome, Result, Timing, Trial
 from remote_tune.server.backend import BUILDING, RUNNING
 from remote_tune.server.sysfs import text
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from posixpath import basename, dirname
 
-from remote_tune.protocol.devices import Device
-from remote_tune.protocol.errors import Error
-from remote_tune.protocol.trial import Sensors
+from remote_tune.devices.device import Device
+from remote_tune.errors import Error
+from remote_tune.program.trial import Sensors
 from remote_tune.server.cpuinfo import CPUS, number
 from remote_tune.server.shells import Shell
 

@@ -5,11 +5,11 @@ import math
 import re
 from typing import Any
 
-from remote_tune.protocol import mali
-from remote_tune.protocol.devices import Device
-from remote_tune.protocol.geometry import Size
-from remote_tune.protocol.profiles import Profile
-from remote_tune.protocol.program import Kernel
+from remote_tune.devices import mali
+from remote_tune.devices.device import Device
+from remote_tune.devices.profiles import Profile
+from remote_tune.program.geometry import Size
+from remote_tune.program.program import Kernel
 from remote_tune.server.driver import Driver, failure
 
 ITEM_BYTES = {"half": 2, "float": 4, "double": 8, "int": 4, "uint": 4}

@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 
+from remote_tune.devices.device import Board
+from remote_tune.devices.mali import mali_of
+from remote_tune.errors import Error
+from remote_tune.program.trial import Outcome, Result, Trial
 from remote_tune.protocol.blobs import Blob
-from remote_tune.protocol.devices import Board
-from remote_tune.protocol.errors import Error
-from remote_tune.protocol.mali import mali_of
-from remote_tune.protocol.trial import Outcome, Result, Trial
 from remote_tune.server import discovery
 from remote_tune.server.process import Outputs, WorkerLost, WorkerProcess
 

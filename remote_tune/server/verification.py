@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from remote_tune.protocol.program import Buffer, Role
-from remote_tune.protocol.trial import Check, Outcome
+from remote_tune.program.program import Buffer, Role
+from remote_tune.program.trial import Check, Outcome
 from remote_tune.server.backend import GUARD_BYTES, Bytes, ProgramFailure
 
 POISON = 0xFF  # a NaN in every floating-point type

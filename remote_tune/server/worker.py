@@ -10,18 +10,18 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from remote_tune.devices.device import Board, Device
+from remote_tune.devices.profiles import load_profile
+from remote_tune.processes import follow_parent
+from remote_tune.program.trial import Measurement, Outcome, Result, TensorDigest
 from remote_tune.protocol import wire
-from remote_tune.protocol.devices import Board, Device
-from remote_tune.protocol.lifeline import follow_parent
 from remote_tune.protocol.messages import FromWorker, ToWorker
-from remote_tune.protocol.profiles import load_profile
-from remote_tune.protocol.trial import Measurement, Outcome, Result, Tensor
 from remote_tune.server import cpuinfo
 from remote_tune.server.backend import Announce, Backend, ProgramFailure
 from remote_tune.server.cpu import CpuBackend
 from remote_tune.server.requirements import is_installed
 from remote_tune.server.shells import LocalShell
-from remote_tune.server.stopwatch import Stopwatch
+from remote_tune.server.trial_runner import TrialRunner
 
 if TYPE_CHECKING:
     from remote_tune.server.driver import Driver
@@ -72,9 +72,9 @@ def _drivers(simulate: str) -> list["Driver"]:
 def run(backend: Backend, request: ToWorker, announce: Announce) -> tuple[Result, dict[str, bytes]]:
     trial = request.trial
     blobs = dict(zip(request.digests, map(Path, request.paths), strict=True))
-    stopwatch = Stopwatch(backend, trial, blobs, announce)
+    runner = TrialRunner(backend, trial, blobs, announce)
     try:
-        measurements = stopwatch.measure()
+        measurements = runner.measure()
     except ProgramFailure as failure:
         return Result.failed(trial, failure.measurement), {}
     except MemoryError:
@@ -82,8 +82,8 @@ def run(backend: Backend, request: ToWorker, announce: Announce) -> tuple[Result
         return Result.failed(trial, out_of_memory), {}
     except (ArithmeticError, LookupError, TypeError, ValueError) as error:
         return Result(trial.id, (), refusal=f"the trial is malformed: {error!r}"), {}
-    names = tuple(Tensor(name, "") for name in stopwatch.outputs)
-    return Result(trial.id, measurements, names), stopwatch.outputs
+    names = tuple(TensorDigest(name, "") for name in runner.outputs)
+    return Result(trial.id, measurements, names), runner.outputs
 
 
 def main() -> None:

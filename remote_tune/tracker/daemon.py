@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
+from remote_tune.errors import Error
 from remote_tune.protocol import channel, wire
 from remote_tune.protocol.address import Address
-from remote_tune.protocol.errors import Error
 from remote_tune.tracker.identity import Identity
 from remote_tune.tracker.service import TrackerService, log
 

@@ -4,9 +4,9 @@ import asyncio
 import tempfile
 from collections.abc import AsyncIterator
 
+from remote_tune.errors import Error, UnreachableError
 from remote_tune.protocol import wire
 from remote_tune.protocol.blobs import Blob, BlobStore
-from remote_tune.protocol.errors import Error, UnreachableError
 from remote_tune.protocol.messages import (
     MAX_MESSAGE_BYTES,
     PARCEL_BYTES,

@@ -5,7 +5,8 @@ from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from remote_tune.protocol.errors import Error
+from remote_tune.errors import Error
+from remote_tune.program.trial import Measurement, Outcome, Result, Sensors, Trial
 from remote_tune.protocol.messages import (
     BoardHello,
     BoardStatus,
@@ -14,7 +15,6 @@ from remote_tune.protocol.messages import (
     ToBoard,
     ToJob,
 )
-from remote_tune.protocol.trial import Measurement, Outcome, Result, Sensors, Trial
 
 MAX_BOARDS = 1024
 MAX_JOBS = 256

@@ -12,8 +12,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from remote_tune.protocol.errors import Error, UsageError
-from remote_tune.protocol.files import write_whole
+from remote_tune.errors import Error, UsageError
+from remote_tune.files import write_whole
 from remote_tune.protocol.tokens import CERTIFICATE_NAME, Bearer, Token, fingerprint, token_path
 
 PEM = serialization.Encoding.PEM

@@ -7,8 +7,8 @@ from prometheus_client import CollectorRegistry, ProcessCollector, start_http_se
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from remote_tune.protocol.errors import Error
-from remote_tune.protocol.trial import Outcome
+from remote_tune.errors import Error
+from remote_tune.program.trial import Outcome
 from remote_tune.tracker.dispatcher import Dispatcher
 
 

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from remote_tune.protocol.lifeline import follow_parent
+from remote_tune.processes import follow_parent
 from remote_tune.protocol.tokens import Bearer
 from remote_tune.tracker.daemon import serve
 from remote_tune.tracker.identity import Identity

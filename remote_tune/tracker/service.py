@@ -13,16 +13,16 @@ import grpc
 from google.protobuf.message import DecodeError
 from grpc import StatusCode
 
+from remote_tune.errors import Error, UnreachableError
 from remote_tune.protocol import messages, wire
 from remote_tune.protocol.address import clean_name
-from remote_tune.protocol.errors import Error, UnreachableError
 from remote_tune.protocol.messages import BoardHello, FromBoard, FromJob, ToBoard, ToJob
 from remote_tune.protocol.meter import Meter
 from remote_tune.protocol.tokens import Bearer
-from remote_tune.protocol.version import PROTOCOL, RELEASE
 from remote_tune.tracker.depot import Depot
 from remote_tune.tracker.dispatcher import BoardEntry, Dispatcher, JobEntry
 from remote_tune.tracker.identity import Identity
+from remote_tune.version import PROTOCOL, RELEASE
 
 log = logging.getLogger("tracker")
 

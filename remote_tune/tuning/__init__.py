@@ -1,1 +1,1 @@
-"""The job: search, build and measure, overlapped; and the records."""
+"""A job: its tasks, their test data, the builders and the tracker's client."""

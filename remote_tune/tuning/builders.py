@@ -14,10 +14,10 @@ from dataclasses import dataclass
 from multiprocessing import resource_tracker
 from typing import Any, Protocol, TypeVar
 
-from remote_tune.protocol.errors import Error, UsageError
-from remote_tune.protocol.interrupts import children_shielded
-from remote_tune.protocol.lifeline import follow_parent
-from remote_tune.protocol.program import Program
+from remote_tune.errors import Error, UsageError
+from remote_tune.interrupts import children_shielded
+from remote_tune.processes import follow_parent
+from remote_tune.program.program import Program
 from remote_tune.schedules.candidates import Candidate
 from remote_tune.workloads.base import Operator
 

@@ -10,11 +10,11 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from remote_tune.protocol.errors import Error
-from remote_tune.protocol.program import Program
-from remote_tune.protocol.trial import Measurement, Outcome, Result
+from remote_tune.errors import Error
+from remote_tune.program.program import Program
+from remote_tune.program.trial import Measurement, Outcome, Result
 from remote_tune.tuning.builders import Builders, Built
-from remote_tune.tuning.link import Link
+from remote_tune.tuning.client import TrackerClient
 from remote_tune.tuning.results import TuneResult
 from remote_tune.tuning.task import Task
 
@@ -61,13 +61,13 @@ class Job:
         self,
         tasks: Sequence[Task],
         budget: Budget,
-        link: Link,
+        client: TrackerClient,
         builders: Builders,
         clock: Callable[[], float],
         check: Callable[[], None],
         progress: Callable[[Progress], None],
     ) -> None:
-        self._tasks, self._budget, self._link, self._builders = tasks, budget, link, builders
+        self._tasks, self._budget, self._client, self._builders = tasks, budget, client, builders
         self._clock, self._check, self._progress = clock, check, progress
         self._pending: dict[Future[Any], Attempt] = {}
         self._programs: dict[tuple[Task, int], Program] = {}
@@ -80,7 +80,7 @@ class Job:
         self._time_s["starting"] += self._started
         try:
             self._search()
-            if self._link.pool.boards or self._clock() < self._deadline:
+            if self._client.pool.boards or self._clock() < self._deadline:
                 with self._timed("finals"):
                     self._finish()
         except KeyboardInterrupt:
@@ -89,7 +89,7 @@ class Job:
                     attempt.task.tell(attempt.row, attempt.program, future.result())
             raise Interrupted(self._results()) from None
         finally:
-            self._link.withdraw()
+            self._client.withdraw()
         return self._results()
 
     def _results(self) -> list[TuneResult]:
@@ -101,7 +101,9 @@ class Job:
                 with self._timed("searching"):
                     attempt = Attempt(task, task.ask())
                 self._pending[self._builders.submit(task.candidates[attempt.row])] = attempt
-            if not self._pending or (self._clock() > self._deadline and not self._link.pool.boards):
+            if not self._pending or (
+                self._clock() > self._deadline and not self._client.pool.boards
+            ):
                 return
             for future in self._wait(self._pending):
                 attempt = self._pending.pop(future)
@@ -109,7 +111,7 @@ class Job:
 
     def _depth(self) -> int:
         """Enough to keep this job's share of the boards fed; more would only stale the search."""
-        pool = self._link.pool
+        pool = self._client.pool
         share = min(pool.boards, math.ceil(2 * pool.boards / pool.jobs))
         return max(1, share) + max(self._builders.count, share // 4)
 
@@ -123,7 +125,7 @@ class Job:
         # With no right result there is no gain to expect, yet nothing needs trials more. An equal
         # share keeps one that can never work from taking them all.
         owed = [t for t in open_ if t.only_failed and t.count * len(self._tasks) <= spent]
-        return max(owed or open_, key=lambda task: (task.promise, -task.count), default=None)
+        return max(owed or open_, key=lambda task: (task.expected_gain, -task.count), default=None)
 
     def _built(self, attempt: Attempt, future: Future[Built]) -> None:
         task, row = attempt.task, attempt.row
@@ -134,7 +136,7 @@ class Job:
         elif built.program is None:
             task.tell(row, None, Result("", (Measurement(Outcome.COMPILE_ERROR, built.message),)))
         elif trial := task.trial(row, built.program):
-            self._pending[self._link.submit(trial)] = Attempt(task, row, built.program)
+            self._pending[self._client.submit(trial)] = Attempt(task, row, built.program)
 
     def _outcome_of(self, future: Future[Built], attempts: int) -> Built | None:
         """None means try again: a builder that died may have been killed, or had another task."""
@@ -204,7 +206,7 @@ class Job:
 
     def _submit_final(self, task: Task, rows: list[int]) -> Future[Result]:
         programs = [self._ensure_built(task, row) for row in rows]
-        return self._link.submit(task.final_trial(rows, programs))
+        return self._client.submit(task.final_trial(rows, programs))
 
     def _ensure_built(self, task: Task, row: int) -> Program:
         attempts = 0

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from remote_tune.protocol.devices import Device
-from remote_tune.protocol.trial import Measurement, Outcome, Sensors
+from remote_tune.cards import Card, Rows, counted
+from remote_tune.devices.device import Device
+from remote_tune.program.trial import Measurement, Outcome, Sensors
 from remote_tune.schedules.candidates import Candidate
 from remote_tune.schedules.limits import Target
-from remote_tune.tuning.cards import Card, Rows, counted
 from remote_tune.workloads.base import Array, Workload
-from remote_tune.workloads.kernel import GROUP_NAMES
+from remote_tune.workloads.custom.kernel import GROUP_NAMES
 
 FAILURES_SHOWN = 3  # of each outcome
 

@@ -6,26 +6,27 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
+from remote_tune.program.program import Program
+from remote_tune.program.trial import Measurement, Outcome, Result, Timing, Trial
 from remote_tune.protocol import wire
 from remote_tune.protocol.blobs import digest_of
-from remote_tune.protocol.program import Program
-from remote_tune.protocol.trial import Measurement, Outcome, Result, Timing, Trial
+from remote_tune.records import history
+from remote_tune.records.entries import Record
+from remote_tune.records.store import Records
 from remote_tune.schedules.candidates import Candidate, Candidates
 from remote_tune.search.strategy import Search
-from remote_tune.tuning import history, watchdog
-from remote_tune.tuning.case import CAREFUL, Case, run_limit_s
-from remote_tune.tuning.entries import Record
-from remote_tune.tuning.link import Link
-from remote_tune.tuning.records import Records
+from remote_tune.tuning import watchdog
+from remote_tune.tuning.client import TrackerClient
+from remote_tune.tuning.data import CAREFUL, TestData, run_limit_s
+from remote_tune.tuning.default_reference import DefaultAsReference
 from remote_tune.tuning.results import Failure, TuneResult
-from remote_tune.tuning.stand_in import StandIn
 
 FINALISTS = 4
 LOSER_FACTOR = 3.0
 CLEAR_GAIN = 0.95
 REGROUPINGS = 3  # other work-group sizes to try for a kernel that is clearly the best so far
 MAX_HANGS = 2  # of one kernel, before its other work-group sizes are given up
-BORROW_AT = (1, 12)  # trials; in a list, the neighbours have learnt more by the second
+WARM_START_AT = (1, 12)  # trials; in a list, the neighbours have learnt more by the second
 
 
 def program_digest(program: Program) -> str:
@@ -37,15 +38,15 @@ class Task:
         self,
         candidates: Candidates,
         weight: int,
-        link: Link,
+        client: TrackerClient,
         records: Records,
         seed: int,
         timeout_s: float | None,
         clock: Callable[[], float],
-        stand_in: StandIn,
+        by_default: DefaultAsReference,
     ) -> None:
-        self.candidates, self.weight, self._stand_in = candidates, weight, stand_in
-        self._link, self._records, self._clock = link, records, clock
+        self.candidates, self.weight, self._by_default = candidates, weight, by_default
+        self._client, self._records, self._clock = client, records, clock
         workload, target = candidates.workload, candidates.target
         self._timeout_s = timeout_s or run_limit_s(workload.flops)
         self._study = records.study(str(workload), target.device, target.threads)
@@ -91,15 +92,15 @@ class Task:
         return _fastest(self._final)
 
     @property
-    def promise(self) -> float:
+    def expected_gain(self) -> float:
         """A guess at the time that one more trial would save. Gains shrink as trials add up."""
         if not self.count:
             return math.inf
         return self.weight * (self.best_ms or 0.0) / (self.count + 4) ** 2
 
     def ask(self) -> int:
-        if self._asked in BORROW_AT:
-            rows, experience = history.borrow(self._records, self.candidates, self._study)
+        if self._asked in WARM_START_AT:
+            rows, experience = history.warm_start(self._records, self.candidates, self._study)
             if experience:
                 self._search.learn_from(experience)
             self._search.suggest(rows)
@@ -120,7 +121,7 @@ class Task:
         self._by_program[digest] = None
         self._runs_whole |= watchdog.runs_whole(program)
         timing = Timing(cutoff_ms=LOSER_FACTOR * (self.best_ms or 0.0), run_limit_s=self._timeout_s)
-        return self._case.trial([program], timing, self._error_growth([row]))
+        return self._test_data.trial([program], timing, self._error_growth([row]))
 
     def tell(self, row: int, program: Program | None, result: Result) -> None:
         candidate, (measurement,) = self.candidates[row], result.measurements
@@ -162,7 +163,7 @@ class Task:
         timing = dataclasses.replace(
             CAREFUL, min_samples=3 if slow else CAREFUL.min_samples, run_limit_s=self._timeout_s
         )
-        return self._case.trial(programs, timing, self._error_growth(rows))
+        return self._test_data.trial(programs, timing, self._error_growth(rows))
 
     def tell_final(self, measured: dict[int, Measurement]) -> None:
         for row, measurement in measured.items():
@@ -173,7 +174,7 @@ class Task:
         if (best := self.winner) is not None:
             default = self._final.get(self.candidates.default)
             samples = self._final[best].samples_ms, default.samples_ms if default else ()
-            self._records.crown(
+            self._records.set_winner(
                 self._study, self.done[best], *samples, self._as_launched(best).describe()
             )
 
@@ -189,7 +190,7 @@ class Task:
             for row, record in self.done.items()
             if record.measurement.outcome is not Outcome.OK
         ]
-        notes = list(self._stand_in.notes)
+        notes = list(self._by_default.notes)
         if best is not None and (limit := self.done[best].group_limit):
             notes.append(f"the driver allows this kernel work-groups of at most {limit}")
         if best is not None and self._runs_whole:
@@ -216,11 +217,11 @@ class Task:
         )
 
     @cached_property
-    def _case(self) -> Case:
+    def _test_data(self) -> TestData:
         workload = self.candidates.workload
         inputs = workload.sample_inputs()
-        expected = workload.reference(inputs) | self._stand_in.expected
-        return Case(self._link, self.candidates.target, inputs, expected)
+        expected = workload.reference(inputs) | self._by_default.expected
+        return TestData(self._client, self.candidates.target, inputs, expected)
 
     def _as_launched(self, row: int) -> Candidate:
         return self.candidates[row].held_to(self.done[row].group_limit)

@@ -1,7 +1,7 @@
 """A warning for launches that cannot be sliced, and so can outlast a GPU's watchdog."""
 
-from remote_tune.protocol.devices import Device
-from remote_tune.protocol.program import Program
+from remote_tune.devices.device import Device
+from remote_tune.program.program import Program
 
 NEAR = 0.25  # of the limit: a governor may drop the clock to a quarter
 

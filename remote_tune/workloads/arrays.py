@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from remote_tune.protocol.errors import UsageError
-from remote_tune.protocol.files import write_whole
-from remote_tune.protocol.program import Buffer
+from remote_tune.errors import UsageError
+from remote_tune.files import write_whole
+from remote_tune.program.program import Buffer
 from remote_tune.workloads.base import Array, shape_text
 
 

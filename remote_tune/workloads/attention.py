@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from remote_tune.protocol.errors import UsageError
-from remote_tune.protocol.program import Buffer, Role
+from remote_tune.errors import UsageError
+from remote_tune.program.program import Buffer, Role
 from remote_tune.workloads.base import (
     MAX_FLOPS,
     Array,

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from remote_tune.protocol.errors import UsageError
+from remote_tune.errors import UsageError
+from remote_tune.program.program import Buffer, Role
 from remote_tune.protocol.messages import MAX_BLOB_BYTES
-from remote_tune.protocol.program import Buffer, Role
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from remote_tune.protocol.errors import UsageError
-from remote_tune.protocol.program import Buffer, Role
+from remote_tune.errors import UsageError
+from remote_tune.program.program import Buffer, Role
 from remote_tune.workloads.base import Array, Operator, Shape, shape_text
 
 MAX_AXES = 8

@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from remote_tune.protocol.errors import UsageError
-from remote_tune.protocol.files import read_text
+from remote_tune.errors import UsageError
+from remote_tune.files import read_text
 from remote_tune.workloads.attention import Attention
 from remote_tune.workloads.base import ACTIVATIONS, DTYPES, Shape, Workload
 from remote_tune.workloads.conv2d import WEIGHT_LAYOUTS, Conv2d

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from remote_tune import Error
-from remote_tune.tuning.records import Records
+from remote_tune.records.store import Records
 from remote_tune.workloads.arrays import write_array
 from tests.support.farm import BIN, ROOT, called
 from tests.support.history import add_study

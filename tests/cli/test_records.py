@@ -7,9 +7,9 @@ import jsonschema
 import pytest
 
 from remote_tune import Error
-from remote_tune.tuning import merging
-from remote_tune.tuning.entries import ModelRun
-from remote_tune.tuning.records import Records
+from remote_tune.records import merging
+from remote_tune.records.entries import ModelRun
+from remote_tune.records.store import Records
 from tests.support.farm import called
 from tests.support.history import GPU, SIMULATED, add_study
 
@@ -102,7 +102,7 @@ def test_merging_keeps_ours_adds_theirs_and_can_be_repeated(records, tmp_path):
     with Records(path) as other:
         other.set_model_run(other.study("model", GPU, 1), ModelRun(2.0, (("a", 1.0, "tuned"),)))
         study = add_study(other, "second", range(3))
-        other.crown(study, next(other.trials(study)), [0.5], [], "not the fastest trial")
+        other.set_winner(study, next(other.trials(study)), [0.5], [], "not the fastest trial")
         add_study(other, "first", range(8, 12), words=FORMULA)
         theirs = contents(other)
     before = path.read_bytes()

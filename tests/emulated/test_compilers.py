@@ -8,9 +8,9 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import remote_tune
+from remote_tune.api.explanation import profile_target
 from remote_tune.export.manifest import write_program
 from remote_tune.schedules.registry import BUILT_IN
-from remote_tune.tuning.explanation import profile_target
 from tests.support import mesa, programs
 from tests.support.farm import ROOT
 from tests.support.strategies import SCALE, draw_candidate

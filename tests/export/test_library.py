@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from remote_tune import UsageError, export_library, load_model
+from remote_tune.api.explanation import profile_target
 from remote_tune.export import tables
-from remote_tune.tuning.explanation import profile_target
-from remote_tune.tuning.records import Records
+from remote_tune.records.store import Records
 from remote_tune.workloads.parsing import parse_operator
 from tests.support import programs
 from tests.support.deployment import run_example

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from remote_tune.tuning.records import Records
+from remote_tune.records.store import Records
 from tests.support.farm import BIN, command, is_running, stored, wait_for
 from tests.support.programs import doubles, gated_program
 from tests.support.relay import Relay

@@ -11,11 +11,11 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import remote_tune
+from remote_tune.program.trial import Trial
 from remote_tune.protocol import channel, messages, wire
 from remote_tune.protocol.address import Address
 from remote_tune.protocol.channel import Channel, Conversation
 from remote_tune.protocol.tokens import CERTIFICATE_NAME, Token
-from remote_tune.protocol.trial import Trial
 from remote_tune.tracker.identity import Identity
 from tests.support import programs
 from tests.support.farm import BIN, Farm, command

@@ -8,7 +8,7 @@ import pytest
 
 import remote_tune
 from remote_tune import Argument, OpenCLKernel
-from remote_tune.protocol.profiles import load_profile
+from remote_tune.devices.profiles import load_profile
 from remote_tune.schedules.candidates import Candidates
 from remote_tune.schedules.limits import Target
 from tests.support.deployment import run_example

@@ -3,8 +3,10 @@ import inspect
 
 import pytest
 
-from remote_tune.protocol import devices, messages, program, tracker_pb2, trial, wire
-from remote_tune.protocol.profiles import load_profile
+from remote_tune.devices import device as devices
+from remote_tune.devices.profiles import load_profile
+from remote_tune.program import program, trial
+from remote_tune.protocol import messages, tracker_pb2, wire
 from tests.support.programs import opencl_program
 
 CLASSES = {

@@ -9,10 +9,10 @@ from playwright.sync_api import sync_playwright
 from plotly.graph_objects import Figure
 
 import remote_tune
+from remote_tune.records.entries import ModelRun
+from remote_tune.records.store import Records
 from remote_tune.report.charts import charts_for
 from remote_tune.report.summaries import Summary, estimate
-from remote_tune.tuning.entries import ModelRun
-from remote_tune.tuning.records import Records
 from tests.support import networks
 from tests.support.browser import find_browser, new_page
 from tests.support.farm import command

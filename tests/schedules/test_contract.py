@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from remote_tune.protocol.profiles import profile_names
+from remote_tune.api.explanation import profile_target
+from remote_tune.devices.profiles import profile_names
 from remote_tune.schedules.candidates import Candidates
 from remote_tune.schedules.limits import Target
 from remote_tune.schedules.registry import BUILT_IN
-from remote_tune.tuning.explanation import profile_target
 from tests.support.strategies import SCALE, convolutions, draw_candidate, matmuls, run_candidate
 
 ALL_DTYPES = ("float32", "float16", "float64")

@@ -2,9 +2,9 @@
 
 import pytest
 
+from remote_tune.api.explanation import profile_target
 from remote_tune.schedules.candidates import Candidates
 from remote_tune.schedules.limits import Target
-from remote_tune.tuning.explanation import profile_target
 from remote_tune.workloads.parsing import parse_operator
 
 T860 = Target(profile_target("rk3399").device)

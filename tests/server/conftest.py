@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from remote_tune.program.trial import TensorDigest, Timing, Trial
 from remote_tune.protocol.blobs import Blob
-from remote_tune.protocol.trial import Tensor, Timing, Trial
 from remote_tune.server.supervisor import Supervisor
 from tests.support.programs import X
 
@@ -21,7 +21,7 @@ def opencl_worker():
         blob.append(X.tobytes())
 
         def measure(program, **timing):
-            device, inputs = supervisor.board.devices[0].identity, (Tensor("x", blob.digest),)
+            device, inputs = supervisor.board.devices[0].identity, (TensorDigest("x", blob.digest),)
             trial = Trial("t", device, (program,), inputs, timing=Timing(**timing))
             return supervisor.run(trial, {blob.digest: blob})[0].measurements[0]
 

@@ -6,11 +6,11 @@ import pyopencl as cl
 import pytest
 
 from remote_tune import Buffer, Kernel, Launch, Program, Role
-from remote_tune.protocol.trial import Timing, Trial
+from remote_tune.program.trial import Timing, Trial
 from remote_tune.server import opencl
 from remote_tune.server.backend import ProgramFailure
 from remote_tune.server.driver import Driver, find_drivers
-from remote_tune.server.stopwatch import Stopwatch
+from remote_tune.server.trial_runner import TrialRunner
 from tests.support import programs
 from tests.support.programs import HEAVY, doubles, opencl_program
 
@@ -92,7 +92,7 @@ def under_watchdog(driver):
     )
     info = dataclasses.replace(driver.description().opencl, watchdog_s=0.5)
     trial = Trial("t", "", (program,), timing=Timing(1, 1), fetch=("y",))
-    stopwatch = Stopwatch(opencl.OpenCLBackend(driver, info), trial, {}, lambda phase: None)
+    stopwatch = TrialRunner(opencl.OpenCLBackend(driver, info), trial, {}, lambda phase: None)
     return stopwatch.measure()[0], stopwatch.outputs
 
 

@@ -5,12 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from remote_tune.compiler.targets import TRIPLES, llvm_options
+from remote_tune.devices.profiles import load_profile
+from remote_tune.program.trial import Sensors
 from remote_tune.protocol import cores, wire
-from remote_tune.protocol.profiles import load_profile
-from remote_tune.protocol.trial import Sensors
+from remote_tune.records.store import Records
 from remote_tune.server import cpuinfo, sensors
 from remote_tune.server.shells import LocalShell, System
-from remote_tune.tuning.records import Records
 from tests.support import boards, releases
 from tests.support.boards import lay_out, rk3399_sensors
 from tests.support.programs import cpu_program, doubles

@@ -3,10 +3,10 @@
 import contextlib
 import threading
 
+from remote_tune.devices.profiles import load_profile
+from remote_tune.program.trial import Result
 from remote_tune.protocol.address import Address
-from remote_tune.protocol.profiles import load_profile
 from remote_tune.protocol.tokens import Token
-from remote_tune.protocol.trial import Result
 from remote_tune.server.agent import Agent, Runner, Settings
 from tests.support.farm import wait_for
 

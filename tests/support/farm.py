@@ -16,10 +16,10 @@ import pytest
 
 import remote_tune
 from remote_tune.cli.group import run_command
-from remote_tune.protocol.folders import tracker_folder
+from remote_tune.folders import tracker_folder
 from remote_tune.protocol.tokens import Bearer
+from remote_tune.records.store import Records
 from remote_tune.tracker.identity import Identity
-from remote_tune.tuning.records import Records
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent

@@ -4,9 +4,9 @@ import dataclasses
 
 import numpy as np
 
-from remote_tune.protocol.profiles import load_profile
-from remote_tune.protocol.trial import Measurement, Outcome, Sensors
-from remote_tune.tuning.entries import Record
+from remote_tune.devices.profiles import load_profile
+from remote_tune.program.trial import Measurement, Outcome, Sensors
+from remote_tune.records.entries import Record
 
 GPU = load_profile("rk3399").board.devices[0]
 SIMULATED = dataclasses.replace(GPU, simulated="rk3399", timed_on="a PC")
@@ -24,6 +24,6 @@ def add_study(records, workload, numbers, device=GPU, words="off by one"):
         shape = {"work_group": 2 ** (n % 8), "outputs": 1 + n % 31, "recorded_at": 1e9 + n}
         config = {"n": n, "kind": words}
         records.add(study, Record("t", 1, config, measurement, 0, "", words, sensors, **shape))
-    records.crown(study, next(records.ranked(study)), [0.9, 1.0, 1.1], [3.9, 4.0, 4.2], words)
+    records.set_winner(study, next(records.ranked(study)), [0.9, 1.0, 1.1], [3.9, 4.0, 4.2], words)
     records.set_source(study, words)
     return study

@@ -4,9 +4,9 @@ import dataclasses
 import json
 import subprocess
 
+from remote_tune.api.explanation import profile_target
 from remote_tune.export.manifest import write_program
 from remote_tune.schedules.limits import Target
-from remote_tune.tuning.explanation import profile_target
 from tests.support.farm import ROOT
 
 EMULATION = ROOT / ".emulation"

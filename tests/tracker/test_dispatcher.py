@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from remote_tune.protocol.errors import Error
+from remote_tune.devices.profiles import load_profile
+from remote_tune.errors import Error
+from remote_tune.program.program import Program
+from remote_tune.program.trial import Measurement, Outcome, Result, Trial
 from remote_tune.protocol.messages import BoardHello, JobHello
-from remote_tune.protocol.profiles import load_profile
-from remote_tune.protocol.program import Program
-from remote_tune.protocol.trial import Measurement, Outcome, Result, Trial
 from remote_tune.tracker import dispatcher
 
 BOARD = load_profile("rk3399").board

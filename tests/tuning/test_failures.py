@@ -7,13 +7,13 @@ import pytest
 
 import remote_tune
 from remote_tune import Argument, OpenCLKernel, Outcome
-from remote_tune.protocol.trial import Measurement
+from remote_tune.api.explanation import profile_target
+from remote_tune.api.session import as_workload
+from remote_tune.program.trial import Measurement
+from remote_tune.records.entries import Record
+from remote_tune.records.history import best_candidate
+from remote_tune.records.store import Records
 from remote_tune.schedules.candidates import Candidates
-from remote_tune.tuning.entries import Record
-from remote_tune.tuning.explanation import profile_target
-from remote_tune.tuning.history import best_candidate
-from remote_tune.tuning.records import Records
-from remote_tune.tuning.session import as_workload
 from tests.support.boards import scripted_session
 from tests.support.history import GPU
 from tests.support.programs import DOUBLE, SIZE, X, opencl_program

@@ -6,10 +6,10 @@ import pytest
 
 import remote_tune
 from remote_tune import Outcome
-from remote_tune.protocol.profiles import load_profile
-from remote_tune.protocol.trial import Measurement, Result
+from remote_tune.devices.profiles import load_profile
+from remote_tune.program.trial import Measurement, Result
 from remote_tune.schedules.candidates import Candidates
-from remote_tune.schedules.matmul import TiledMatmul
+from remote_tune.schedules.templates.matmul import TiledMatmul
 from remote_tune.server.agent import Runner
 from tests.support.boards import stand_in
 from tests.support.farm import stored, wait_for

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from remote_tune.compiler.cpu.approximations import EXPANSIONS
+from remote_tune.devices.device import CpuInfo
 from remote_tune.expressions.functions import ELEMENTARY, is_float
 from remote_tune.expressions.nodes import COMPARISONS, INDEX, Expr, Node, constant, terms_of
-from remote_tune.protocol.devices import CpuInfo
 
 FLOATS = {"float16": "half", "float32": "float", "float64": "double"}
 INTRINSICS = {"sqrt", "floor", "ceil", "rint", "round", "trunc"}

@@ -5,9 +5,9 @@ import importlib.metadata
 import tempfile
 from pathlib import Path
 
+from remote_tune.cache import remembered
 from remote_tune.compiler.targets import llvm_options
-from remote_tune.protocol.cache import remembered
-from remote_tune.protocol.devices import Device
+from remote_tune.devices.device import Device
 
 
 @functools.cache

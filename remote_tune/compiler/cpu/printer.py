@@ -21,8 +21,8 @@ from remote_tune.compiler.statements import (
     Store,
 )
 from remote_tune.compiler.tensor import Tensor
+from remote_tune.devices.device import CpuInfo
 from remote_tune.expressions.nodes import Expr, bounds
-from remote_tune.protocol.devices import CpuInfo
 
 ENTRY = "__tvm_ffi_remote_tune_entry"
 MAX_STACK_BYTES = 16 << 10  # the caller's thread may have a small stack

@@ -30,10 +30,10 @@ from remote_tune.compiler.statements import (
     Store,
 )
 from remote_tune.compiler.tensor import Tensor
+from remote_tune.devices.device import Device
 from remote_tune.expressions import rewriting
 from remote_tune.expressions.functions import is_float
 from remote_tune.expressions.nodes import INDEX, Expr, Node, constant, linear, multiple_of, terms_of
-from remote_tune.protocol.devices import Device
 
 ENTRY = "remote_tune_entry"
 EXTENSIONS = {"half": "cl_khr_fp16", "double": "cl_khr_fp64"}

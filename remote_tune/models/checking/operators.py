@@ -9,13 +9,13 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from remote_tune.devices.device import Device
+from remote_tune.errors import Error
 from remote_tune.models.checking.allowances import Allowance, difference, error, largest
 from remote_tune.models.checking.pieces import FileGraph, FileOperator, Piece
 from remote_tune.models.checking.process import CannotRun, RemoteFile
 from remote_tune.models.layers import TunedLayer
 from remote_tune.models.model import Model
-from remote_tune.protocol.devices import Device
-from remote_tune.protocol.errors import Error
 from remote_tune.workloads.base import Array
 
 Arrays = Mapping[str, Array]

@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
 
-from remote_tune.protocol.lifeline import follow_parent, python_command
+from remote_tune.processes import follow_parent, python_command
 
 MAX_REASON_LENGTH = 200
 

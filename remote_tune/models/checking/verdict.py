@@ -5,6 +5,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from remote_tune.cards import counted
+from remote_tune.devices.device import Device
 from remote_tune.models.checking.allowances import Allowance, difference, error
 from remote_tune.models.checking.operators import (
     Arrays,
@@ -15,8 +17,6 @@ from remote_tune.models.checking.operators import (
 from remote_tune.models.checking.pieces import FileGraph
 from remote_tune.models.checking.process import CannotRun, RemoteFile
 from remote_tune.models.model import Model
-from remote_tune.protocol.devices import Device
-from remote_tune.tuning.cards import counted
 from remote_tune.workloads.base import Array
 
 END_TO_END = Allowance(1e-3)

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
+from remote_tune.errors import UsageError
 from remote_tune.expressions.arrays import Array
 from remote_tune.expressions.formulas import Shape
 from remote_tune.models.building import GraphBuilder
 from remote_tune.models.operations import Origin, Value
-from remote_tune.protocol.errors import UsageError
 from remote_tune.workloads.base import shape_text
 
 

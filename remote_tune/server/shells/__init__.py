@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from remote_tune.protocol.errors import UsageError
+from remote_tune.errors import UsageError
 from remote_tune.server.shells.base import Process, Shell, ShellLost, System
 from remote_tune.server.shells.local import LocalShell
 from remote_tune.server.shells.remote import RemoteShell

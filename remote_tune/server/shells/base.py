@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Self
 
+from remote_tune.errors import Error
 from remote_tune.protocol.blobs import Blob
-from remote_tune.protocol.errors import Error
 from remote_tune.protocol.meter import Counter
 
 LOG_TAIL_BYTES = 600

@@ -11,10 +11,10 @@ import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from remote_tune.errors import Error
+from remote_tune.files import write_whole
+from remote_tune.folders import cache_folder
 from remote_tune.protocol.blobs import Blob, digest_of
-from remote_tune.protocol.errors import Error
-from remote_tune.protocol.files import write_whole
-from remote_tune.protocol.folders import cache_folder
 from remote_tune.protocol.meter import Counter
 from remote_tune.protocol.tokens import TOKEN_VARIABLE
 from remote_tune.server.shells.base import Process, Shell, System

@@ -13,8 +13,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
+from remote_tune.errors import Error
 from remote_tune.protocol.blobs import Blob, digest_of
-from remote_tune.protocol.errors import Error
 from remote_tune.protocol.meter import Counter
 from remote_tune.server.shells.base import Process, Shell, ShellLost, System
 from remote_tune.server.shells.console import Console, write_all

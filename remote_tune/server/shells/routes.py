@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from remote_tune.protocol.errors import Error, UsageError
+from remote_tune.errors import Error, UsageError
 from remote_tune.server.shells.base import ShellLost
 
 CONNECT_LIMIT_S = 6

@@ -7,7 +7,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Collection
 
-from remote_tune.protocol.errors import Error
+from remote_tune.errors import Error
 from remote_tune.protocol.meter import Counter
 from remote_tune.server.shells.console import Console
 

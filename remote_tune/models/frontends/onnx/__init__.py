@@ -2,6 +2,7 @@
 
 import onnx
 
+from remote_tune.errors import UsageError
 from remote_tune.models.building import DTYPES, Unsupported
 from remote_tune.models.frontends.imported import (
     Imported,
@@ -38,7 +39,6 @@ from remote_tune.models.frontends.onnx.functions import defined_as_functions
 from remote_tune.models.frontends.onnx.reader import Reader, Scope, needed_nodes, origin_of
 from remote_tune.models.frontends.onnx.storage import damaged, parse
 from remote_tune.models.operations import Value
-from remote_tune.protocol.errors import UsageError
 
 
 def operators() -> list[str]:

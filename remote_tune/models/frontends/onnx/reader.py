@@ -8,6 +8,7 @@ from typing import Any
 
 import onnx
 
+from remote_tune.errors import UsageError
 from remote_tune.models.building import GraphBuilder, Unsupported
 from remote_tune.models.frontends.onnx import functions
 from remote_tune.models.frontends.onnx.calls import (
@@ -21,7 +22,6 @@ from remote_tune.models.frontends.onnx.calls import (
 from remote_tune.models.frontends.onnx.functions import Opsets, domain_of, full_name
 from remote_tune.models.frontends.onnx.storage import array_of, damaged
 from remote_tune.models.operations import Origin, Value
-from remote_tune.protocol.errors import UsageError
 
 MAX_NODES = 100_000  # with loops unrolled and functions expanded
 MAX_DEPTH = 32  # of subgraphs and functions within each other

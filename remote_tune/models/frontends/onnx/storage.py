@@ -8,8 +8,8 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper, numpy_helper
 
+from remote_tune.errors import UsageError
 from remote_tune.expressions.arrays import Array
-from remote_tune.protocol.errors import UsageError
 
 LFS_POINTER = b"version https://git-lfs"
 

@@ -1,5 +1,6 @@
 """TFLite files to graphs. Each family of operators is a module that registers its converters."""
 
+from remote_tune.errors import UsageError
 from remote_tune.expressions.arrays import Array
 from remote_tune.models.building import GraphBuilder, Unsupported
 from remote_tune.models.frontends.imported import (
@@ -31,7 +32,6 @@ from remote_tune.models.frontends.tflite.converters import CONVERTERS, Complex
 from remote_tune.models.frontends.tflite.file import File
 from remote_tune.models.frontends.tflite.scales import QUANTIZED_TYPES
 from remote_tune.models.operations import Value
-from remote_tune.protocol.errors import UsageError
 
 
 def operators() -> list[str]:

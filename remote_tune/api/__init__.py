@@ -1,0 +1,1 @@
+"""What users call: sessions, and the ways to find a device for one."""

@@ -1,0 +1,98 @@
+"""A private tracker and server on this machine, for when there is no board."""
+
+import json
+import os
+import subprocess
+import tempfile
+import time
+from collections.abc import Mapping
+
+import platformdirs
+
+from remote_tune.devices.profiles import load_profile
+from remote_tune.errors import Error
+from remote_tune.folders import is_writable
+from remote_tune.processes import python_command
+from remote_tune.protocol.address import Address
+from remote_tune.protocol.channel import Channel
+from remote_tune.protocol.tokens import TOKEN_VARIABLE, Token
+
+TRACKER = "from remote_tune.tracker.private import main; main()"
+SERVER = "from remote_tune.server.launcher import main; main()"
+
+
+class LocalPair:
+    """The same two programs that a farm runs, with tokens that only this process is told.
+
+    Pass `key`, `tracker` and `token` to `connect`. Both programs end with this process.
+    """
+
+    def __init__(self, simulate: str | None = None) -> None:
+        profile = load_profile(simulate) if simulate is not None else None
+        self.key = profile.name if profile else "local"
+        self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115 (closed by close)
+        self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self._processes: list[subprocess.Popen[bytes]] = []
+        try:
+            self._start(["--simulate", profile.location] if profile else [])
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> "LocalPair":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def check(self) -> None:
+        """Raises Error if either program has ended, since nothing would start it again."""
+        for name, process in zip(("tracker", "server"), self._processes, strict=False):
+            if (status := process.poll()) is not None:
+                self._log.seek(0)
+                lines = self._log.read().strip().splitlines() or [f"status {status}"]
+                raise Error(f"the private {name} ended: {lines[-1].removeprefix('Error: ')}")
+
+    def close(self) -> None:
+        while self._processes:
+            with self._processes.pop() as process:
+                process.terminate()
+                try:
+                    process.wait(5)
+                except subprocess.TimeoutExpired:
+                    process.kill()
+        self._log.close()
+        self._scratch.cleanup()
+
+    def _start(self, options: list[str]) -> None:
+        parent = str(os.getpid())
+        tracker = self._spawn(python_command(TRACKER, parent), {})
+        assert tracker.stdout
+        if not (line := tracker.stdout.readline()):
+            tracker.wait()
+            self.check()
+        announced = json.loads(line)
+        address = Address(port=announced["port"])
+        self.tracker: str = str(address)
+        self.token: str = announced["user"]
+        options += ["--tracker", self.tracker, "--key", self.key, "--parent", parent, "--silent"]
+        variables = {TOKEN_VARIABLE: announced["board"]}
+        if not is_writable(platformdirs.user_cache_path("pocl")):  # PoCL would offer no device
+            variables["POCL_CACHE_DIR"] = os.environ.get("POCL_CACHE_DIR", self._scratch.name)
+        self._spawn(python_command(SERVER, *options), variables)
+        with Channel(address, Token.parse(self.token)) as channel:
+            while not channel.farm().boards:
+                self.check()
+                time.sleep(0.03)
+
+    def _spawn(self, command: list[str], variables: Mapping[str, str]) -> "subprocess.Popen[bytes]":
+        process = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env={**os.environ, "OPENBLAS_NUM_THREADS": "1", **variables},
+            process_group=0,  # Ctrl-C is for the job, which then stops these in order
+        )
+        self._processes.append(process)
+        return process

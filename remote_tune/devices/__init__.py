@@ -1,0 +1,1 @@
+"""What a device is and can do: its report, Mali generations, CPU cores and profiles."""

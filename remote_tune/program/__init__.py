@@ -1,0 +1,1 @@
+"""What a board runs: a Program, a trial of it, its launch geometry and its memory."""

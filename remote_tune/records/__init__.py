@@ -1,0 +1,1 @@
+"""What was measured: the store, and what earlier jobs can tell a new one."""

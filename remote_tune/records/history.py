@@ -1,0 +1,143 @@
+"""What earlier jobs can tell a new one: where to start, and a cost model's first lessons."""
+
+import itertools
+import math
+import re
+
+import numpy as np
+
+from remote_tune.devices.device import Device
+from remote_tune.devices.mali import mali_of
+from remote_tune.errors import Error
+from remote_tune.program.trial import Outcome
+from remote_tune.records.entries import Record, Study
+from remote_tune.records.store import Records
+from remote_tune.schedules.candidates import Candidate, Candidates
+from remote_tune.schedules.limits import Target
+from remote_tune.search.strategy import Experience
+from remote_tune.workloads.base import Operator, Workload
+from remote_tune.workloads.parsing import parse_operator
+
+NEIGHBOURS = 4
+MIN_TRIALS = 8
+MAX_LESSONS = 96  # from each neighbour
+
+
+def best_candidate(records: Records, candidates: Candidates) -> tuple[Candidate, bool]:
+    """The best on record, else the default; and whether it came from a record.
+
+    Raises Error if that leaves only a default that is on record as failing.
+    """
+    workload, target = candidates.workload, candidates.target
+    templates = {(t.name, t.revision): t for t, _ in candidates.spaces}
+    studies = [s for s in reversed(records.studies(str(workload))) if _stands_for(s.device, target)]
+    failures = [(study, record) for study in studies for record in records.failures(study)]
+    # What was right under one driver or thread count may have been wrong under another.
+    wrong = {r.key for _, r in failures if r.measurement.outcome is Outcome.WRONG_RESULT}
+    for study in (study for study in studies if study.threads == target.threads):
+        for record in records.ranked(study):
+            template = templates.get((record.template, record.revision))
+            if template and template.admits(workload, record.config) and record.key not in wrong:
+                candidate = Candidate(workload, target, template, record.config)
+                return candidate.held_to(record.group_limit), True
+    default = candidates[candidates.default]
+    for study, record in failures:
+        if _condemns(record, default):
+            raise Error(
+                f"`{workload}` has no right result on record, and its default is on record as "
+                f"{record.measurement.outcome}: tune it with more trials, or see "
+                f"`remote-tune records show {study.id}` and remove that study"
+            )
+    return default, False
+
+
+def default_of(workload: Workload, target: Target) -> Candidate:
+    """Whatever is on record about it."""
+    candidates = Candidates(workload, target)
+    return candidates[candidates.default]
+
+
+def _condemns(failure: Record, candidate: Candidate) -> bool:
+    template, measurement = candidate.template, failure.measurement
+    if (failure.template, failure.revision) != (template.name, template.revision):
+        return False
+    if measurement.outcome is Outcome.TIMEOUT and not measurement.not_launched:
+        return False  # it may only have been slower than that job's --timeout
+    if measurement.outcome in (Outcome.OUT_OF_RESOURCES, Outcome.TIMEOUT):
+        return failure.config == candidate.config
+    # Another work-group is the same code, and a profile's default differs from a board's in that.
+    return failure.config | candidate.group == candidate.config
+
+
+def _stands_for(recorded: Device, target: Target) -> bool:
+    """A profile cannot know a board's driver version, so any real device of its model will do."""
+    device = target.device
+    if target.present or recorded.simulated:
+        return recorded.identity == device.identity
+    if recorded.cpu and device.cpu:
+        return (recorded.name, recorded.cpu.arch) == (device.name, device.cpu.arch)
+    return mali_of(device) is not None and mali_of(recorded) == mali_of(device)
+
+
+def _traits(workload: Workload) -> tuple[list[float], set[str]]:
+    sizes = [*(n for t in workload.tensors[:2] for n in t.shape), *workload.tensors[-1].shape]
+    words = set(re.findall(r"(?:layout|dtype|transpose|constant)=\w+|groups|stride", str(workload)))
+    return [math.log2(size) for size in sizes], words
+
+
+def _distance(workload: Workload, other: Workload) -> float:
+    (sizes, words), (other_sizes, other_words) = _traits(workload), _traits(other)
+    pairs = itertools.zip_longest(sizes, other_sizes, fillvalue=0.0)
+    return sum(abs(a - b) for a, b in pairs) + 6 * len(words ^ other_words)
+
+
+def _neighbours(records: Records, workload: Workload, own: Study) -> list[tuple[Study, Workload]]:
+    found = []
+    for study in records.studies():
+        device = study.device
+        alike = device.kind is own.device.kind and bool(mali_of(device)) == bool(
+            mali_of(own.device)
+        )
+        # What is fast on a PC under a board's limits says nothing of the board.
+        if study.id == own.id or not alike or bool(device.simulated) != bool(own.device.simulated):
+            continue
+        try:
+            other = parse_operator(study.workload)
+        except Error:
+            continue
+        if type(other) is type(workload):
+            elsewhere = 4 * (device.identity != own.device.identity) + (
+                study.threads != own.threads
+            )
+            found.append((_distance(workload, other) + elsewhere, study.id, study, other))
+    seasoned = (
+        (study, other)
+        for *_, study, other in sorted(found)
+        if len(list(itertools.islice(records.trials(study), MIN_TRIALS))) == MIN_TRIALS
+    )
+    return list(itertools.islice(seasoned, NEIGHBOURS))
+
+
+def warm_start(
+    records: Records, candidates: Candidates, own: Study
+) -> tuple[list[int], Experience | None]:
+    """Rows like the winners of similar workloads, and those workloads' results."""
+    if not isinstance(candidates.workload, Operator):
+        return [], None
+    rows, features, speeds = [], [], []
+    for study, workload in _neighbours(records, candidates.workload, own):
+        ranked = list({record.key: record for record in records.ranked(study)}.values())
+        rows += [candidates.nearest(record.template, record.config) for record in ranked[:1]]
+        if not ranked or study.device.identity != own.device.identity:
+            continue
+        theirs = Candidates(workload, Target(study.device, study.threads))
+        latencies = {
+            row: record.measurement.latency_ms or math.inf
+            for record in ranked[:: 1 + len(ranked) // MAX_LESSONS]
+            if (row := theirs.find(record.template, record.revision, record.config)) is not None
+        }
+        if latencies:
+            features.append(theirs.features(candidates.feature_names, list(latencies)))
+            speeds.append(min(latencies.values()) / np.array(list(latencies.values())))
+    experience = Experience(np.concatenate(features), np.concatenate(speeds)) if speeds else None
+    return [row for row in rows if row is not None], experience

@@ -1,0 +1,1 @@
+"""One file a template. `schedules/registry.py` lists them."""

@@ -1,0 +1,96 @@
+"""Convolution as a direct sum: with vectors across output channels, or, for 1x1, across pixels."""
+
+import math
+
+from remote_tune.compiler.builder import ProgramBuilder
+from remote_tune.compiler.tensor import Tensor
+from remote_tune.schedules import staging
+from remote_tune.schedules.contraction import Axis, Contraction, merged
+from remote_tune.schedules.contraction.tiled import TiledTemplate
+from remote_tune.schedules.limits import Limits
+from remote_tune.schedules.template import Tensors
+from remote_tune.workloads.base import Workload
+from remote_tune.workloads.conv2d import Conv2d, strides_of
+
+
+class DirectConv2d(TiledTemplate):
+    name = "direct"
+    rows, columns = "pixels", "channels"
+
+    def applies(self, workload: Workload, limits: Limits) -> bool:
+        return isinstance(workload, Conv2d)
+
+    def contraction(self, conv: Conv2d) -> Contraction:
+        return self._over(conv, strides_of(conv.layout, staging.padded_sizes(conv)))
+
+    def placed(self, conv: Conv2d, a: Tensor) -> Contraction:
+        return (
+            self.contraction(conv)
+            if a.is_dense
+            else self._over(conv, staging.input_strides(conv, a))
+        )
+
+    def _over(self, conv: Conv2d, x: dict[str, int]) -> Contraction:
+        kernel, sizes = conv.weight_sizes, conv.output_sizes
+        out = strides_of(conv.layout, sizes)
+        w, width = strides_of(conv.weight_layout, kernel), kernel["o"] // conv.groups
+        images = Axis(sizes["n"], a=x["n"], out=out["n"])
+        groups = Axis(conv.groups, kernel["i"] * x["c"], width * w["o"], width * out["c"], width)
+        pixels = [
+            Axis(sizes[axis], a=stride * x[axis], out=out[axis])
+            for axis, stride in zip("hw", conv.stride, strict=True)
+        ]
+        taps = [
+            Axis(kernel[axis], a=dilation * x[axis], b=w[axis])
+            for axis, dilation in zip("hw", conv.dilation, strict=True)
+        ]
+        channels = Axis(kernel["i"], a=x["c"], b=w["i"])
+        # The sum follows the input's own order, so that it reads neighbouring addresses.
+        depth = merged([channels, *taps] if conv.layout == "nchw" else [*taps, channels])
+        batch, rows = (
+            ([groups], [images, *pixels]) if conv.layout == "nhwc" else ([images, groups], pixels)
+        )
+        columns = Axis(width, b=w["o"], out=out["c"], bias=1)
+        return Contraction(merged(batch), merged(rows), columns, depth, constant=True)
+
+    def operands(
+        self, builder: ProgramBuilder, conv: Conv2d, limits: Limits, tensors: Tensors
+    ) -> tuple[Tensor, Tensor]:
+        return staging.pad(builder, conv, limits, tensors["input"]), tensors["weight"]
+
+    def other_cycles(self, conv: Conv2d, limits: Limits) -> float:
+        return 3 * math.prod(conv.padded_sizes.values()) / limits.lanes * any(conv.pad)
+
+
+class PointwiseConv2d(TiledTemplate):
+    """A 1x1 NCHW convolution is the weights times the image, and needs no transposed stores."""
+
+    name = "pointwise"
+    rows, columns = "channels", "pixels"
+
+    def applies(self, workload: Workload, limits: Limits) -> bool:
+        is_nchw = isinstance(workload, Conv2d) and workload.layout == "nchw"
+        return is_nchw and workload.weight[2:] == (1, 1) and not any(workload.pad)  # type: ignore[attr-defined]
+
+    def contraction(self, conv: Conv2d) -> Contraction:
+        images, channels, height, width = conv.output_shape
+        pixels, rows, depth = height * width, channels // conv.groups, conv.weight[1]
+        batch = [
+            Axis(images, b=conv.input[1] * pixels, out=channels * pixels),
+            Axis(conv.groups, rows * depth, depth * pixels, rows * pixels, rows),
+        ]
+        return Contraction(
+            merged(batch),
+            (Axis(rows, a=depth, out=pixels, bias=1),),
+            Axis(pixels, b=1, out=1),
+            (Axis(depth, a=1, b=pixels),),
+            constant=False,
+        )
+
+    def operands(
+        self, builder: ProgramBuilder, conv: Conv2d, limits: Limits, tensors: Tensors
+    ) -> tuple[Tensor, Tensor]:
+        return tensors["weight"], staging.subsample(builder, conv, limits, tensors["input"])
+
+    def other_cycles(self, conv: Conv2d, limits: Limits) -> float:
+        return math.prod(conv.input) / math.prod(conv.stride) * (conv.stride != (1, 1))

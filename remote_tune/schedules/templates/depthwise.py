@@ -1,0 +1,245 @@
+"""Depthwise convolution, with no padded copy: tiles at the border get their own code."""
+
+from collections.abc import Iterator
+
+from remote_tune.compiler.builder import ProgramBuilder
+from remote_tune.compiler.kernel import KernelWriter, Register
+from remote_tune.compiler.tensor import floor_power_of_two
+from remote_tune.devices.device import Kind
+from remote_tune.expressions.nodes import Expr, splat
+from remote_tune.schedules import bounds, staging
+from remote_tune.schedules.bounds import ceil_div
+from remote_tune.schedules.contraction.tiled import add_prior
+from remote_tune.schedules.epilogue import Epilogue
+from remote_tune.schedules.limits import Limits
+from remote_tune.schedules.template import Template, Tensors
+from remote_tune.search.space import Config, Space
+from remote_tune.workloads.base import Workload
+from remote_tune.workloads.conv2d import Conv2d, strides_of
+
+MAX_TAPS = 49
+MAX_PAD = 8
+MAX_UNROLLED_VECTORS = 400
+
+
+def _channel_lanes(conv: Conv2d, limits: Limits) -> int:
+    """NHWC has vectors across channels. NCHW has them along a row, as wide as its tile."""
+    if conv.layout == "nchw":
+        return 1
+    return min(limits.lanes, conv.groups & -conv.groups, floor_power_of_two(limits.max_split))
+
+
+class Depthwise(Template):
+    name = "depthwise"
+
+    def applies(self, workload: Workload, limits: Limits) -> bool:
+        return (
+            isinstance(workload, Conv2d)
+            and workload.groups == workload.input_sizes["c"] == workload.weight_sizes["o"]
+            and workload.layout != "hwcn"
+            and workload.depth <= MAX_TAPS
+            and max(workload.pad) <= MAX_PAD
+        )
+
+    def space(self, conv: Conv2d, limits: Limits) -> Space:
+        sizes, kernel, space = conv.output_sizes, conv.weight_sizes, Space()
+        by_row, lanes = conv.layout == "nchw", _channel_lanes(conv, limits)
+        widths = [n for n in (1, 2, 4, 8, 16) if n <= limits.lanes] if by_row else range(1, 9)
+        space.knob("tile_lines", [1, 2, 3, 4, 5, 6, 7, 8, 14])
+        space.knob("tile_rows", widths)
+        space.knob("tile_columns", [lanes])
+        # A CPU's vector costs the same however few of its lanes are in use.
+        spare = by_row and limits.kind is Kind.CPU
+        width = 1 << (sizes["w"] - 1).bit_length() if spare else sizes["w"]
+        extents = {"tile_lines": sizes["h"], "tile_rows": width, "tile_columns": sizes["c"]}
+        bounds.bound_tiles(space, limits, extents)
+        space.feature(
+            "sums", lambda tile_lines, tile_rows: tile_lines * (1 if by_row else tile_rows)
+        )
+        space.bound(
+            "short kernel",
+            "every tap is unrolled, and the sums must leave registers for the weights",
+            lambda sums: (
+                (sums * conv.depth <= MAX_UNROLLED_VECTORS) & (sums <= (limits.registers or 16) - 2)
+            ),
+        )
+        space.feature("across", lambda tile_rows: ceil_div(sizes["w"], tile_rows))
+        space.feature("down", lambda tile_lines: ceil_div(sizes["h"], tile_lines))
+        layers, speed = sizes["n"] * sizes["c"] if by_row else sizes["n"], 1.0
+        if limits.kind is Kind.OPENCL:
+            if by_row:
+                bounds.add_groups(space, limits, lambda across, down: across * down, lambda: layers)
+            else:
+                vectors = sizes["c"] // lanes
+                bounds.add_groups(
+                    space, limits, lambda: vectors, lambda across, down: across * down
+                )
+            speed = bounds.group_speed(space, limits, 1 if by_row else layers)  # type: ignore[assignment]
+        x = space.columns
+        lines = (x["tile_lines"] - 1) * conv.stride[0] + kernel["h"]
+        a_line = (x["tile_rows"] - 1) * conv.stride[1] + kernel["w"]
+        loads = lines * (kernel["w"] * conv.stride[1] if by_row else a_line) + conv.depth
+        roomy = 8 if limits.registers else limits.max_outputs / limits.lanes / 2
+        tile = (x["sums"] * conv.depth + loads + 20) / 2 * (1 + 0.5 * (x["sums"] > roomy))
+        tiles = x["across"] * x["down"] * sizes["n"] * sizes["c"] / lanes
+        x["cycles"] = tiles * tile / limits.threads / speed
+        add_prior(space, conv, limits)
+        return space
+
+    def describe(self, conv: Conv2d, limits: Limits, config: Config) -> str:
+        along = "a row" if conv.layout == "nchw" else f"{config['tile_columns']} channels"
+        return (
+            f"tiles of {config['tile_lines']} x {config['tile_rows']} pixels, with vectors along "
+            f"{along} and every tap unrolled" + bounds.describe_group(config)
+        )
+
+    def emit(
+        self,
+        builder: ProgramBuilder,
+        conv: Conv2d,
+        limits: Limits,
+        config: Config,
+        tensors: Tensors,
+    ) -> None:
+        sizes, height, width = conv.output_sizes, config["tile_lines"], config["tile_rows"]
+        across, down = ceil_div(sizes["w"], width), ceil_div(sizes["h"], height)
+        group, lanes = bounds.group_of(config), config["tile_columns"]
+        with builder.kernel(self.name, limits.dtype, conv.flops) as k:
+            tile = _Tile(k, conv, config, tensors, Epilogue.of(conv, limits, tensors))
+            if conv.layout == "nhwc":
+                grid = sizes["c"] // lanes, across * down, sizes["n"]
+                for vector, place, image in k.grid(*grid, group=group):
+                    y, x = k.unravel(place, [down, across])
+                    tile.emit(image, vector * lanes, y, x)
+            elif k.device.cpu:
+                for x, y, plane in k.grid(across, down, sizes["n"] * sizes["c"]):
+                    image, channel = k.unravel(plane, [sizes["n"], sizes["c"]])
+                    tile.emit(image, channel, y, x)
+            else:
+                for place, plane, _ in k.grid(
+                    across * down, sizes["n"] * sizes["c"], 1, group=group
+                ):
+                    image, channel = k.unravel(plane, [sizes["n"], sizes["c"]])
+                    y, x = k.unravel(place, [down, across])
+                    tile.emit(image, channel, y, x)
+
+
+class _Tile:
+    def __init__(
+        self, k: KernelWriter, conv: Conv2d, config: Config, tensors: Tensors, epilogue: Epilogue
+    ) -> None:
+        self.k, self.conv, self.tensors = k, conv, tensors
+        self.height, self.width = config["tile_lines"], config["tile_rows"]
+        self.by_row = conv.layout == "nchw"
+        self.lanes = self.width if self.by_row else config["tile_columns"]
+        self.epilogue = epilogue
+        taps = (conv.weight_sizes["w"] - 1) * conv.dilation[1]
+        self._reach = (self.width - 1) * conv.stride[1] + taps  # from its first column to its last
+
+    def emit(self, image: Expr, channel: Expr, y: Expr, x: Expr) -> None:
+        k, conv = self.k, self.conv
+        sums = [
+            k.registers(1 if self.by_row else self.width, self.lanes) for _ in range(self.height)
+        ]
+        first = self.epilogue.initial(k, channel, self.lanes, self.lanes, 0 if self.by_row else 1)
+        for register in (register for row in sums for register in row):
+            k.assign(register, first)
+        out, sizes = strides_of(conv.layout, conv.output_sizes), conv.output_sizes
+        index = k.let(image * out["n"] + channel * out["c"] + x * (self.width * out["w"]))
+        for known in self._positions(x, self._border_tiles()):
+            valid = (
+                self.width if known is None else min(self.width, sizes["w"] - known * self.width)
+            )
+            self._accumulate(sums, image, channel, y, x, known, valid)
+            for number, row in enumerate(sums):
+                line = y * self.height + number
+                may_be_past = number >= self.height - -sizes["h"] % self.height
+                with k.when(line < sizes["h"] if may_be_past else True):
+                    for column, register in enumerate(row[:valid]):
+                        place = index + line * out["h"] + column * out["w"]
+                        self.epilogue.store(
+                            k, place, register.value, valid if self.by_row else self.lanes, channel
+                        )
+
+    def _border_tiles(self) -> list[int]:
+        conv, step = self.conv, self.width * self.conv.stride[1]
+        count, width = ceil_div(conv.output_sizes["w"], self.width), conv.input_sizes["w"]
+        return [n for n in range(count) if not 0 <= n * step - conv.pad[1] < width - self._reach]
+
+    def _positions(self, x: Expr, borders: list[int]) -> Iterator[int | None]:
+        """The number of each tile that touches a border, then None for all the others."""
+        count = ceil_div(self.conv.output_sizes["w"], self.width)
+        all_borders = len(self._border_tiles()) == count
+        if not borders or (all_borders and len(borders) == 1):
+            yield borders[0] if borders else None
+            return
+        for is_this in self.k.cases(self.k.all(x >= borders[0], x <= borders[0])):
+            yield from [borders[0]] if is_this else self._positions(x, borders[1:])
+
+    def _accumulate(
+        self,
+        sums: list[list[Register]],
+        image: Expr,
+        channel: Expr,
+        y: Expr,
+        x: Expr,
+        known: int | None,
+        valid: int,
+    ) -> None:
+        k, conv = self.k, self.conv
+        sizes, kernel = conv.input_sizes, conv.weight_sizes
+        strides, w = (
+            staging.input_strides(conv, self.tensors["input"]),
+            strides_of(conv.weight_layout, kernel),
+        )
+        (down, across), (line_gap, gap) = conv.stride, conv.dilation
+        left = (x if known is None else known) * (self.width * across) - conv.pad[1]
+        origin = k.let(image * strides["n"] + channel * strides["c"] + left * strides["w"])
+        last_y = ceil_div(conv.output_sizes["h"], self.height) - 1
+        safe = range(self._reach + 1) if known is None else range(-left, sizes["w"] - left)
+        weights: dict[int, Expr] = {}
+
+        def place(column: int, tap: int) -> int | None:
+            offset = column * across + tap * gap
+            inside = column < valid and (known is None or 0 <= left + offset < sizes["w"])
+            return offset if inside else None
+
+        def weight(offset: int) -> Expr:
+            if offset not in weights:
+                index = channel * w["o"] + offset
+                value = k.load(self.tensors["weight"], index, 1 if self.by_row else self.lanes)
+                weights[offset] = splat(value, self.lanes) if self.by_row else value
+            return weights[offset]
+
+        uses: dict[int, list[tuple[int, int]]] = {}
+        for number in range(self.height):
+            for tap in range(kernel["h"]):
+                uses.setdefault(number * down + tap * line_gap - conv.pad[0], []).append(
+                    (number, tap)
+                )
+        for offset, users in sorted(uses.items()):
+            line = k.let(y * (self.height * down) + offset)
+            may_be_past = last_y * self.height * down + offset >= sizes["h"]
+            inside = k.all(
+                line >= 0 if offset < 0 else True, line < sizes["h"] if may_be_past else True
+            )
+            for _, tap_h in users:
+                for tap in range(kernel["w"]):
+                    weight(tap_h * w["h"] + tap * w["w"])
+            with k.when(inside):
+                base = k.let(origin + line * strides["h"])
+                loaded: dict[int, Expr] = {}
+                for tap in range(kernel["w"]):
+                    places = [place(column, tap) for column in range(self.width)]
+                    if self.by_row:
+                        values = [staging.window(k, self.tensors["input"], base, places, safe)]
+                    else:
+                        for at in sorted({at for at in places if at is not None} - set(loaded)):
+                            index = base + at * strides["w"]
+                            loaded[at] = k.load(self.tensors["input"], index, self.lanes)
+                        values = [None if at is None else loaded[at] for at in places]
+                    for number, tap_h in users:
+                        factor = weight(tap_h * w["h"] + tap * w["w"])
+                        for register, value in zip(sums[number], values, strict=True):
+                            if value is not None:
+                                k.assign(register, value * factor + register.value)

@@ -1,0 +1,44 @@
+"""Where a user gives no right answer, the first configuration's outputs stand in for it."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from remote_tune.errors import Error
+from remote_tune.program.trial import Outcome
+from remote_tune.schedules.candidates import Candidate
+from remote_tune.tuning.results import Execution
+from remote_tune.workloads.base import Expected
+from remote_tune.workloads.custom.answers import expect
+
+
+@dataclass(frozen=True)
+class DefaultAsReference:
+    expected: dict[str, Expected] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+
+def from_default(default: Candidate, done: Execution) -> DefaultAsReference:
+    """Raises Error if what it gave could not tell a right kernel from a wrong one."""
+    workload = default.workload
+    who = (
+        f"with no expected values, the first configuration ({default.describe()}) is the reference"
+    )
+    if done.outcome is not Outcome.OK:
+        raise Error(f"{who}, and it ended with {done.outcome}: {done.message}")
+    expected, notes = {}, [f"{who}: the others only agree with it"]
+    for tensor in workload.unreferenced:
+        values = done.outputs[tensor.name]
+        unusable = np.count_nonzero(~np.isfinite(values))
+        if unusable == tensor.size or (values.view(np.uint8) == 0xFF).all():
+            raise Error(
+                f"{who}, and it wrote no number to {tensor.name}. Outputs start as NaN: "
+                "if the kernel reads this one, give it fill = 0, a file or in_place = true"
+            )
+        if unusable:
+            notes.append(
+                f"it left {unusable} of the {tensor.size} values of {tensor.name} unwritten or "
+                "not finite, and those are not checked"
+            )
+        expected[tensor.name] = expect(workload, tensor, values)
+    return DefaultAsReference(expected, tuple(notes))

@@ -1,0 +1,1 @@
+"""A user's own kernels: their arguments, their files and their right answers."""
