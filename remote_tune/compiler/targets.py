@@ -3,9 +3,9 @@
 import functools
 from typing import Any
 
+from remote_tune.devices import cores
 from remote_tune.devices.device import Device
 from remote_tune.errors import Error
-from remote_tune.protocol import cores
 
 # Without a vendor, LLVM takes armv7 for no EABI, and calls its helpers by another convention.
 TRIPLES = {

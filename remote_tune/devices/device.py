@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
-from remote_tune.protocol import cores
+from remote_tune.devices import cores
 
 
 class Kind(StrEnum):

@@ -9,11 +9,10 @@ from importlib import resources
 from pathlib import Path
 from typing import Any, NoReturn
 
-from remote_tune.devices import mali
+from remote_tune.devices import cores, mali
 from remote_tune.devices.device import Board, CpuInfo, Device, OpenCLInfo, with_roles
 from remote_tune.errors import UsageError
 from remote_tune.files import read_text
-from remote_tune.protocol import cores
 
 SYSTEMS = ("linux", "android")
 CLUSTERS = ("prime", "big", "mid", "little")  # fastest first

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
+from remote_tune.devices import cores
 from remote_tune.devices.device import CpuInfo, Device, with_roles
-from remote_tune.protocol import cores
 from remote_tune.server.shells import Shell, System
 
 CPUS = "sys/devices/system/cpu"

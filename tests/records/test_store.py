@@ -18,7 +18,7 @@ GPU = load_profile("rk3399").board.devices[0]
 
 WRITER = """
 import sys
-from tests.tuning.test_records import GPU, Records, record
+from tests.records.test_store import GPU, Records, record
 with Records() as records:
     study = records.study("w", GPU, 1)
     for n in range(int(sys.argv[1]), int(sys.argv[2])):

@@ -5,9 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from remote_tune.compiler.targets import TRIPLES, llvm_options
+from remote_tune.devices import cores
 from remote_tune.devices.profiles import load_profile
 from remote_tune.program.trial import Sensors
-from remote_tune.protocol import cores, wire
+from remote_tune.protocol import wire
 from remote_tune.records.store import Records
 from remote_tune.server import cpuinfo, sensors
 from remote_tune.server.shells import LocalShell, System
