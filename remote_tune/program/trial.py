@@ -89,6 +89,9 @@ class Measurement:
     launches: tuple[LaunchReport, ...] = ()
     refused_group: int = 0  # the smallest work-group size that is known not to fit
     not_launched: bool = False  # the board held it back, so the driver came to no harm
+    # As an export's user sees them. They need `by_launch`, and a 0.1.0 server leaves them 0.
+    wall_ms: float = 0.0  # a run on bound buffers, with a GPU's copies in and out
+    open_ms: float = 0.0
 
     @property
     def latency_ms(self) -> float | None:
