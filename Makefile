@@ -17,7 +17,7 @@ WITH_LOADER := $(BIN)/python -c "import ctypes; ctypes.CDLL('libOpenCL.so.1')" 2
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint test-emulated test-board test-oldest emulation bench golden lock opencl proto \
-	tutorials
+	bench-models tutorials
 
 demo: opencl
 	$(BIN)/remote-tune tune $(DEMO) --simulate rk3399 --device opencl --trials 32
@@ -56,6 +56,10 @@ emulation: $(SYSROOTS)
 
 bench: .venv/bench opencl
 	$(BIN)/python -m benchmarks.kernels
+
+# MODELS= names fewer, or gives other options. The first run downloads them, and PyTorch.
+bench-models: .venv/bench
+	$(BIN)/python -m benchmarks.models $(MODELS)
 
 golden: .venv/dev
 	RENEW_GOLDEN=1 $(BIN)/pytest tests/export -k known_good

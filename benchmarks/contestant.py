@@ -1,0 +1,80 @@
+"""One side of the models' benchmark, in a process that loads nothing else, to count its memory.
+
+python -P benchmarks/contestant.py LIBRARY_OR_MODEL THREADS INPUTS.pickle OUTPUTS.pickle
+
+It saves its outputs. Then, for each line that it reads, it prints some timings and its peak memory.
+"""
+
+import ctypes
+import json
+import pickle
+import re
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+TURN_S = 0.2
+
+
+def ours(path, threads, inputs, forms):
+    library, model = ctypes.CDLL(str(path)), ctypes.c_void_p()
+    assert library.model_open(ctypes.byref(model)) == 0
+    outputs = {name: np.empty(shape, dtype) for name, (shape, dtype) in forms["outputs"].items()}
+
+    def arguments(arrays):
+        return [(model, n.encode(), ctypes.c_void_p(x.ctypes.data)) for n, x in arrays.items()]
+
+    given, wanted = arguments({name: inputs[name] for name in forms["inputs"]}), arguments(outputs)
+
+    def run():
+        status = sum(library.model_set_input(*x) for x in given) + library.model_run(model)
+        assert status + sum(library.model_get_output(*x) for x in wanted) == 0
+        return outputs
+
+    return run
+
+
+def onnx_runtime(path, threads, inputs, forms):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    names = [output.name for output in session.get_outputs()]
+    return lambda: dict(zip(names, session.run(None, inputs), strict=True))
+
+
+def litert(path, threads, inputs, forms):
+    from ai_edge_litert.interpreter import Interpreter
+
+    lite = Interpreter(str(path), num_threads=threads)
+    lite.allocate_tensors()
+    given, wanted = lite.get_input_details(), lite.get_output_details()
+
+    def run():
+        for detail in given:
+            lite.set_tensor(detail["index"], inputs[detail["name"]])
+        lite.invoke()
+        return {detail["name"]: lite.get_tensor(detail["index"]) for detail in wanted}
+
+    return run
+
+
+def main(path, threads, source, target):
+    load = {".so": ours, ".onnx": onnx_runtime, ".tflite": litert}[path.suffix.lower()]
+    run = load(path, int(threads.name), *pickle.loads(source.read_bytes()))
+    target.write_bytes(pickle.dumps(run()))
+    print("ready", flush=True)
+    for _ in sys.stdin:
+        stamps = [time.perf_counter()]
+        while stamps[-1] - stamps[0] < TURN_S:
+            run()
+            stamps.append(time.perf_counter())
+        peak_kb = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+        print(json.dumps([list(np.diff(stamps) * 1e3), peak_kb * 1024 / 1e6]), flush=True)
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))
