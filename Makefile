@@ -1,7 +1,10 @@
 # Every target sets up what it needs. Python 3.11 or later must be installed.
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install --quiet --constraint requirements.lock --editable
+# UV=1 installs with uv, which is several times quicker, but does not read pip's settings.
+PIP := $(BIN)/pip install --quiet --constraint requirements.lock
+UV_PIP := $(BIN)/uv pip install --quiet --python .venv --constraint requirements.lock
+INSTALL := $(if $(UV),$(UV_PIP),$(PIP))
 TESTS ?= tests
 IN_PARALLEL := --numprocesses 2 --dist worksteal
 DEMO := conv2d input=1x3x224x224 weight=64x3x7x7 stride=3 pad=2
@@ -25,6 +28,19 @@ demo: opencl
 test: lint opencl .venv/loader
 	@$(WITH_LOADER) $(BIN)/pytest $(IN_PARALLEL) $(TESTS)
 
+.PHONY: test-quick test-all slow-list
+
+# The loop while coding: all but the tests in tests/slow.txt.
+test-quick: .venv/dev opencl .venv/loader
+	@$(WITH_LOADER) $(BIN)/pytest $(IN_PARALLEL) --quick $(TESTS)
+
+# `test` and `test-emulated` as one run, with no lint. A third worker fills the others' waits.
+test-all: .venv/dev opencl .venv/loader emulation
+	@$(WITH_LOADER) $(BIN)/pytest $(IN_PARALLEL) --numprocesses 3 -m '' --durations 20 $(TESTS)
+
+slow-list: .venv/dev opencl .venv/loader
+	@$(WITH_LOADER) $(BIN)/pytest $(IN_PARALLEL) --renew-slow-list
+
 lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -45,11 +61,12 @@ test-oldest: .venv/dev .venv/loader
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/oldest
 	$(BIN)/uv pip compile --quiet --resolution lowest-direct --no-deps pyproject.toml -o .venv/oldest/pins
 	$(BIN)/uv pip install --quiet --python .venv/oldest -c .venv/oldest/pins -e '.[dev]'
+	$(BIN)/uv pip install --quiet --python .venv/oldest --no-deps kernel-tuner
 	@$(WITH_LOADER) .venv/oldest/bin/pytest $(IN_PARALLEL) $(TESTS)
 
 # Keeps the locked versions where it can. Remove the file first to take the newest.
 lock: .venv/dev
-	$(BIN)/uv pip compile --quiet --universal --extra dev --extra pocl --python-version 3.11 \
+	$(BIN)/uv pip compile --quiet --universal --extra bench --extra pocl --python-version 3.11 \
 		--no-annotate --custom-compile-command "make lock" pyproject.toml -o requirements.lock
 
 emulation: $(SYSROOTS)
@@ -69,7 +86,7 @@ tutorials: .venv/dev opencl
 
 opencl: .venv/base
 	@$(HAS_OPENCL) || { echo "No OpenCL driver here: installing PoCL into .venv"; \
-		$(INSTALL) '.[pocl]'; }
+		$(INSTALL) --editable '.[pocl]'; }
 
 # Stubs from this old generator load under Debian 12's protobuf, and under the newest.
 proto:
@@ -79,11 +96,18 @@ proto:
 
 .venv/base: pyproject.toml requirements.lock
 	$(PYTHON) -m venv .venv
-	$(INSTALL) .
+	$(if $(UV),$(PIP) uv)
+	$(INSTALL) --editable .
 	touch $@
 
-.venv/dev .venv/bench: .venv/base
-	$(INSTALL) '.[$(@F)]'
+# The tests read only Kernel Tuner's schema. With what it depends on, XGBoost loads seconds slower.
+.venv/dev: .venv/base
+	$(INSTALL) --editable '.[dev]'
+	$(INSTALL) --no-deps kernel-tuner
+	touch $@
+
+.venv/bench: .venv/base
+	$(INSTALL) --editable '.[bench]'
 	touch $@
 
 .venv/loader: .venv/base

@@ -4,6 +4,8 @@ from hypothesis import HealthCheck, settings
 import remote_tune
 from tests.support.farm import Farm
 
+pytest_plugins = ["tests.support.slow"]
+
 # For a deeper run: PROPERTY_SCALE=20 pytest --hypothesis-profile explore --hypothesis-seed 1
 settings.register_profile("explore", deadline=None, suppress_health_check=list(HealthCheck))
 settings.register_profile("seeded", settings.get_profile("explore"), derandomize=True)

@@ -149,4 +149,4 @@ class Farm:
         return remote_tune.list_boards(self.address)
 
     def session(self, key="lab", **options):
-        return remote_tune.Session(key=key, tracker=self.address, **options)
+        return remote_tune.Session(key=key, tracker=self.address, **{"builders": 1, **options})
