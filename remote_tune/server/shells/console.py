@@ -59,7 +59,7 @@ class Console:
         try:
             self._log_in()
         except BaseException as error:
-            self._child.kill()
+            self._child.terminate()  # at a prompt, ssh then puts the terminal right
             self.close()
             if not isinstance(error, ShellLost):
                 raise

@@ -19,9 +19,9 @@ LEAST_BYTES = 1 << 20
 MAX_FILES = 1000
 
 # Each piece is answered, which shows progress. Its size follows the link's speed.
-FIRST_PIECE_BYTES = 64 << 10
+MIN_PIECE_BYTES = 64 << 10
 MAX_PIECE_BYTES = 16 << 20
-PIECE_S = 1.5
+PIECE_S = 4.0
 
 Reader = Callable[[int, int], bytes]  # from an offset, at most so many bytes
 
@@ -35,7 +35,7 @@ class Store:
             raise Error(f"too many jobs are using {name}: share it through `rpc_server` instead")
         self.folder, self.is_shared = f"{place}/{int(slot)}", int(slot) > 1
         self._capacity_bytes = min(most_bytes, room_bytes // 2)
-        self._piece_bytes = FIRST_PIECE_BYTES
+        self._piece_bytes = MIN_PIECE_BYTES
         self._sizes = self._list()  # least recently used first; a file may be unfinished
         self._whole: set[str] = set()
         self._pinned: set[str] = set()
@@ -72,7 +72,8 @@ class Store:
             self._sizes[digest] += len(piece)
             if len(piece) == self._piece_bytes:
                 growth = min(8.0, PIECE_S / max(time.monotonic() - started, 1e-6))
-                self._piece_bytes = min(max(int(growth * len(piece)), 4096), MAX_PIECE_BYTES)
+                wanted = int(growth * len(piece))
+                self._piece_bytes = min(max(wanted, MIN_PIECE_BYTES), MAX_PIECE_BYTES)
             if count:
                 count(len(piece), offset + len(piece), size)
         # A board that lost power may have kept a file's size and not its bytes.
