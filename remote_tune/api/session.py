@@ -1,7 +1,9 @@
 """A job's use of one kind of device: the public way to tune and run."""
 
 import contextlib
+import copy
 import dataclasses
+import functools
 import math
 import sys
 import time
@@ -105,10 +107,9 @@ class Session:
             self.threads = selection.thread_count(self.device, threads)
             if threads is not None and self.device.opencl:
                 notify("--threads has no effect on OpenCL; for the CPU, add --device cpu")
-            self._client = TrackerClient(
-                address, secret, key, self.device.identity, priority, notify
-            )
-            self._stack.callback(self._client.close)
+            self._connect = functools.partial(TrackerClient, address, secret, key)
+            self._priority = priority
+            self._join()
             self._stack = self._stack.pop_all()
 
     def __enter__(self) -> "Session":
@@ -119,6 +120,21 @@ class Session:
 
     def close(self) -> None:
         self._stack.close()
+
+    def on(self, device: str, threads: int | None = None) -> "Session":
+        """A session with another device of the same boards. Close it before this one."""
+        other = copy.copy(self)
+        other.device, other._stack = (
+            selection.choose_device(self.board, device),
+            contextlib.ExitStack(),
+        )
+        other.threads = selection.thread_count(other.device, threads)
+        other._join()
+        return other
+
+    def _join(self) -> None:
+        self._client = self._connect(self.device.identity, self._priority, self._notify)
+        self._stack.callback(self._client.close)
 
     @property
     def target(self) -> Target:
