@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from remote_tune.records.store import Records
-from tests.support.farm import BIN, command, is_running, stored, wait_for
+from tests.support.farm import BIN, called, is_running, stored, wait_for
 from tests.support.programs import doubles, gated_program
 from tests.support.relay import Relay
 
@@ -127,7 +127,7 @@ def test_a_stopped_job_leaves_no_process_and_continues(farm, how):
         assert "Traceback" not in job.printed()
         best_ms = min(record.measurement.latency_ms for record in before)
         assert json.loads(job.out.read_text())["best_ms"] == pytest.approx(best_ms, rel=1e-3)
-    result = json.loads(command(*TUNE, "--trials", len(before) + 3).stdout)
+    result = json.loads(called(*TUNE, "--trials", len(before) + 3).stdout)
     assert (result["trials"], result["new_trials"]) == (len(before) + 3, 3)
     assert stored()[: len(before)] == before
 

@@ -18,7 +18,7 @@ from remote_tune.protocol.channel import Channel, Conversation
 from remote_tune.protocol.tokens import CERTIFICATE_NAME, Token
 from remote_tune.tracker.identity import Identity
 from tests.support import programs
-from tests.support.farm import BIN, Farm, command
+from tests.support.farm import BIN, Farm, called
 
 HELLO = messages.FromJob(messages.JobHello("id", "name", "lab", "device"))
 
@@ -59,14 +59,14 @@ def test_there_is_no_plain_text_door(farm):
 
 
 def test_secrets_are_for_their_owner_alone(farm, home):
-    command("token", "user"), command("token", "board", "--rotate")
+    called("token", "user"), called("token", "board", "--rotate")
     modes = {p.name: stat.S_IMODE(p.stat().st_mode) for p in (home / "tracker").iterdir()}
     assert modes == {"identity.pem": 0o600, "user.token": 0o600, "board.token": 0o600}
 
 
 def test_rotation_cuts_off_the_old_token_without_a_restart(farm):
     board, old = farm.start_board(), farm.token("board")
-    assert command("token", "board", "--rotate").stdout.strip() == farm.token("board") != old
+    assert called("token", "board", "--rotate").stdout.strip() == farm.token("board") != old
     assert board.wait(60) == 1
     assert "was rotated" in board.printed()
     farm.start_board()
@@ -74,7 +74,7 @@ def test_rotation_cuts_off_the_old_token_without_a_restart(farm):
 
 def test_the_private_pair_has_its_own_tokens_and_hides_them(home, pair):
     with pytest.raises(remote_tune.Error, match="not the one that issued this token"):
-        remote_tune.list_boards(pair.tracker, command("token", "user").stdout)
+        remote_tune.list_boards(pair.tracker, called("token", "user").stdout)
     guessed = pair.token[:-32] + "0" * 32
     with pytest.raises(remote_tune.Error, match="the token is wrong"):
         remote_tune.list_boards(pair.tracker, guessed)
@@ -142,4 +142,4 @@ def test_boards_can_be_watched(farm):
     watch.expect('"rock".*\n')
     (board,) = json.loads(watch.out.read_text().splitlines()[-1])
     assert (board["key"], board["state"], board["queue"], board["job"]) == ("lab", "idle", 0, None)
-    assert re.search(r"lab +rock +idle", command("boards", "--tracker", farm.address).stdout)
+    assert re.search(r"lab +rock +idle", called("boards", "--tracker", farm.address).stdout)

@@ -12,7 +12,7 @@ from remote_tune.devices.profiles import load_profile
 from remote_tune.schedules.candidates import Candidates
 from remote_tune.schedules.limits import Target
 from tests.support.deployment import run_example
-from tests.support.farm import ROOT, command, stored
+from tests.support.farm import ROOT, called, stored
 from tests.support.programs import CRASH, DOUBLE, HANG, HEAVY, SIZE, X, opencl_program
 
 OUTPUT = Argument("float32", SIZE, output=True)
@@ -45,7 +45,7 @@ parameters.VARIANT = [0, 1, 2, 3, 4, 5]
 arguments = [{name = "x", file = "x.npy"}, {name = "y", dtype = "float", shape = [1024], output = true, expected = "y.npy"}]
 """
     )
-    done = command("tune", tmp_path / "k.toml", "--timeout", "1s", "--json")
+    done = called("tune", tmp_path / "k.toml", "--timeout", "1s", "--json")
     result = json.loads(done.stdout)
     assert (done.returncode, result["config"], result["default_ms"]) == (0, {"VARIANT": 4}, None)
     failures = {f["config"]["VARIANT"]: (f["outcome"], f["message"]) for f in result["failures"]}
@@ -58,13 +58,13 @@ arguments = [{name = "x", file = "x.npy"}, {name = "y", dtype = "float", shape =
     }
     line = source.splitlines().index(bodies[3]) + 1
     assert f"k.cl:{line}:" in failures[3][1]
-    again = command("tune", tmp_path / "k.toml").stdout
+    again = called("tune", tmp_path / "k.toml").stdout
     assert "(0 new)" in again
     assert all(f"{outcome}: VARIANT={n}" in again for n, (outcome, _) in failures.items())
 
     np.save(tmp_path / "other.npy", X + 1)
     files = ("--input", f"x={tmp_path / 'other.npy'}", "--output", tmp_path / "out.npy")
-    ran = json.loads(command("run", tmp_path / "k.toml", *files, "--json").stdout)
+    ran = json.loads(called("run", tmp_path / "k.toml", *files, "--json").stdout)
     assert (ran["tuned"], ran["verified"]) == (True, False)
     assert (np.load(tmp_path / "out.npy") == 2 * X + 2).all()
 

@@ -15,7 +15,7 @@ from remote_tune.report.charts import charts_for
 from remote_tune.report.summaries import Summary, estimate
 from tests.support import networks
 from tests.support.browser import find_browser, new_page
-from tests.support.farm import command
+from tests.support.farm import called
 from tests.support.history import GPU, SIMULATED, add_study
 
 HOSTILE = '</script><img src=x onerror="window.hit=1"><b>bold</b><a href="//a.invalid">{{7*7}}&lt;'
@@ -50,7 +50,7 @@ def test_a_real_job_and_a_model_are_drawn_and_marked_as_simulated(
     cpu.tune("matmul a=32x32 b=32x32", trials=2)
     networks.small_classifier(path := tmp_path / "net.onnx")
     ran = remote_tune.run_model(cpu, remote_tune.load_model(path))
-    done = command("report", cwd=tmp_path)
+    done = called("report", cwd=tmp_path)
     assert done.stdout == "wrote report.html: 3 studies, 6 trials\n", done.stderr
 
     page = show(tmp_path / "report.html")
@@ -121,6 +121,6 @@ def test_an_interval_holds_the_true_median_about_95_times_in_100():
 
 
 def test_with_no_records_there_is_no_page(home, tmp_path):
-    done = command("report", cwd=tmp_path)
+    done = called("report", cwd=tmp_path)
     assert (done.returncode, "run `remote-tune tune` first" in done.stderr) == (1, True)
     assert not (tmp_path / "report.html").exists()
