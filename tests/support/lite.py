@@ -1,5 +1,6 @@
 """TFLite files, written with the schema's own objects, and LiteRT's values for them."""
 
+import os
 from dataclasses import dataclass
 
 import flatbuffers
@@ -25,6 +26,8 @@ OPTIONS = {
 }
 SAME, VALID = schema.Padding.SAME, schema.Padding.VALID
 NONE, RELU, RELU_N1_TO_1, RELU6, TANH = range(5)
+# For models with many kernels, which PoCL is slow to compile.
+DEVICES = ["cpu", *["opencl"] * (float(os.environ.get("PROPERTY_SCALE", "1")) > 1)]
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,7 @@ class Net:
         self.model = parent.model if parent else filled("Model", version=3, **empty)
         self.graph = filled("SubGraph", tensors=[], inputs=[], outputs=[], operators=[])
         self.number, self.inputs = len(self.model.subgraphs), {}
+        self.rng = np.random.default_rng(0)
         self.model.subgraphs.append(self.graph)
 
     def tensor(self, form, shape=None, name=None, **fields):
@@ -95,11 +99,19 @@ class Net:
             values = values.astype({"i": "i4", "f": "f4", "b": "?"}[values.dtype.kind])
         return self.stored(values.tobytes(), Form(values.dtype.name, *scaling), values.shape)
 
-    def state(self, *shape):
-        return self.tensor(Form(), shape, isVariable=True)
+    def normal(self, *shape):
+        return self.input(np.asarray(self.rng.normal(size=shape), "f4"))
+
+    def weight(self, *shape):
+        return self.constant(self.rng.uniform(-1, 1, shape).astype("f4"))
+
+    def state(self, *shape, form=None):
+        return self.tensor(form or Form(), shape, isVariable=True)
 
     def op(self, kind, /, *inputs, to=None, name=None, custom=None, version=1, **options):
         """`to` is a Form or a type, or a list of them; by default, the first input's Form."""
+        if name is None and not isinstance(to, list):
+            name = f"{kind.lower()}{len(self.graph.operators)}"
         given = [x if x is None or isinstance(x, Tensor) else self.constant(x) for x in inputs]
         forms = to if isinstance(to, list) else [to or given[0].form]
         made = [self.tensor(Form(x) if isinstance(x, str) else x, name=name) for x in forms]

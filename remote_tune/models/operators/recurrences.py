@@ -46,6 +46,7 @@ class Lstm:
     projection: Value | None = None  # [outputs, units]
     projection_bias: Value | None = None
     projection_clip: float | None = None
+    rounding: Activation | None = None  # of each output, in a quantised layer
 
 
 PLAIN_LSTM = Lstm()
@@ -131,7 +132,7 @@ def lstm(
         if projection:
             h = _plus(g, products.matmul(g, h, projection), form.projection_bias)
             h = g.map(lambda v: _bounded(v, form.projection_clip), h)
-        return [h, c]
+        return [g.map(form.rounding, h) if form.rounding else h, c]
 
     states = [(hidden, layer.recurrent.shape[1]), (cell, units)]
     every, last, last_cell = _run(g, x, layer, None if form.norms else layer.bias, step, states)

@@ -48,6 +48,8 @@ def read(request: Request, data: bytes) -> Imported:
         ) from error
     try:
         return _imported(request, file)
+    except UsageError:  # which is a ValueError too
+        raise
     except Unsupported as error:
         raise UsageError(f"{request.path} is not supported: {error}") from None
     except MISMATCHES as error:
