@@ -1,4 +1,4 @@
-"""A new operator, `rowsum x=ROWSxCOLUMNS`, and its template. See docs/extending.md."""
+"""A new operator, `rowsum a=ROWSxCOLUMNS`, and its template. See docs/extending.md."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,26 +16,26 @@ from remote_tune.workloads.parsing import read_shape
 
 @dataclass(frozen=True)
 class RowSum(Workload):
-    x: Shape
+    a: Shape
 
     def __post_init__(self) -> None:
-        if len(self.x) != 2:
-            raise UsageError(f"x={shape_text(self.x)} needs two sizes: rows and columns")
+        if len(self.a) != 2:
+            raise UsageError(f"a={shape_text(self.a)} needs two sizes: rows and columns")
         check_size(self.tensors[0])
 
     def __str__(self) -> str:
-        return f"rowsum x={shape_text(self.x)}"
+        return f"rowsum a={shape_text(self.a)}"
 
     @property
     def tensors(self) -> tuple[Buffer, ...]:
         return (
-            Buffer("x", "float32", self.x, Role.INPUT),
-            Buffer("output", "float32", self.x[:1], Role.OUTPUT),
+            Buffer("a", "float32", self.a, Role.INPUT),
+            Buffer("output", "float32", self.a[:1], Role.OUTPUT),
         )
 
     def reference(self, inputs: Mapping[str, Array]) -> dict[str, Expected]:
-        sums = inputs["x"].sum(axis=1, dtype="float64").astype("float32")
-        return {"output": Expected(sums, atol=1e-6 * self.x[1], rtol=1e-5)}
+        sums = inputs["a"].sum(axis=1, dtype="float64").astype("float32")
+        return {"output": Expected(sums, atol=1e-6 * self.a[1], rtol=1e-5)}
 
 
 class VectorSums(Template):
@@ -46,9 +46,9 @@ class VectorSums(Template):
 
     def space(self, workload: RowSum, limits: Limits) -> Space:
         space = Space()
-        space.knob("lanes", [lanes for lanes in (1, 2, 4, 8) if workload.x[1] % lanes == 0])
+        space.knob("lanes", [lanes for lanes in (1, 2, 4, 8) if workload.a[1] % lanes == 0])
         if limits.opencl:
-            bounds.add_groups(space, limits, lambda: workload.x[0], lambda: 1)
+            bounds.add_groups(space, limits, lambda: workload.a[0], lambda: 1)
         return space
 
     def emit(
@@ -59,14 +59,14 @@ class VectorSums(Template):
         config: Config,
         tensors: Tensors,
     ) -> None:
-        (rows, columns), lanes = workload.x, config["lanes"]
+        (rows, columns), lanes = workload.a, config["lanes"]
         with builder.kernel(self.name, "float32", rows * columns) as k:
             for row, _, _ in k.grid(rows, 1, 1, group=bounds.group_of(config)):
                 total = k.register(k.constant(0, lanes))
                 for step in k.range(columns // lanes):
-                    part = k.load(tensors["x"], row * columns + step * lanes, lanes)
+                    part = k.load(tensors["a"], row * columns + step * lanes, lanes)
                     k.assign(total, total.value + part)
                 k.store(tensors["output"], row, k.folded("add", total.value))
 
 
-ENTRY = (RowSum, {"x": read_shape}, "rowsum x=512x512")  # for OPERATORS in workloads/parsing.py
+ENTRY = (RowSum, {"a": read_shape}, "rowsum a=512x512")  # for OPERATORS in workloads/parsing.py

@@ -13,7 +13,7 @@ from remote_tune.export.manifest import write_program
 from remote_tune.schedules.registry import BUILT_IN
 from tests.support import mesa, programs
 from tests.support.farm import ROOT
-from tests.support.strategies import SCALE, draw_candidate
+from tests.support.strategies import SCALE, draw_candidate, suits
 
 pytestmark = pytest.mark.emulated
 
@@ -48,7 +48,7 @@ def test_oclgrind_does_see_faults(tmp_path):
     assert "data race" in found
 
 
-@pytest.mark.parametrize("name", [template.name for template in BUILT_IN])
+@pytest.mark.parametrize("name", [t.name for t in BUILT_IN if suits(t.name, "opencl")])
 def test_oclgrind_finds_no_stray_access_or_race(name, tmp_path):
     folders = []
 

@@ -11,13 +11,27 @@ from remote_tune.devices.profiles import profile_names
 from remote_tune.schedules.candidates import Candidates
 from remote_tune.schedules.limits import Target
 from remote_tune.schedules.registry import BUILT_IN
-from tests.support.strategies import SCALE, convolutions, draw_candidate, matmuls, run_candidate
+from tests.support.strategies import (
+    SCALE,
+    convolutions,
+    draw_candidate,
+    matmuls,
+    run_candidate,
+    suits,
+)
 
 ALL_DTYPES = ("float32", "float16", "float64")
 
 
-@pytest.mark.parametrize("name", [template.name for template in BUILT_IN])
-@pytest.mark.parametrize(("device", "examples"), [("cpu", 12), ("opencl", 3), ("rk3399", 5)])
+@pytest.mark.parametrize(
+    ("device", "examples", "name"),
+    [
+        (device, examples, template.name)
+        for device, examples in (("cpu", 12), ("opencl", 3), ("rk3399", 5))
+        for template in BUILT_IN
+        if suits(template.name, "cpu" if device == "cpu" else "opencl")
+    ],
+)
 def test_agrees_with_numpy(request, device, examples, name):
     session = request.getfixturevalue(device)
 

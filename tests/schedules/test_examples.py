@@ -28,9 +28,9 @@ def test_the_template_is_short_and_tunes(request, registered, device):
 @pytest.mark.parametrize("device", ["cpu", "rk3399"])
 def test_the_operator_is_parsed_tuned_and_run(request, registered, device):
     session, x = request.getfixturevalue(device), np.arange(120, dtype="f4").reshape(10, 12)
-    assert session.tune("RowSum x = 10x12", trials=2).outcomes == {"ok": 2}
-    assert (session.run("rowsum x=10x12", {"x": x}).outputs["output"] == x.sum(1)).all()
-    with pytest.raises(remote_tune.UsageError, match="rowsum needs x="):
+    assert session.tune("RowSum a = 10x12", trials=2).outcomes == {"ok": 2}
+    assert (session.run("rowsum a=10x12", {"a": x}).outputs["output"] == x.sum(1)).all()
+    with pytest.raises(remote_tune.UsageError, match="rowsum needs a="):
         session.run("rowsum")
 
 

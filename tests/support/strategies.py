@@ -7,6 +7,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from remote_tune.schedules.candidates import Candidate, Candidates
+from remote_tune.workloads.attention import Attention
 from remote_tune.workloads.conv2d import Conv2d
 from remote_tune.workloads.matmul import Matmul
 
@@ -67,7 +68,21 @@ def matmuls(draw, dtypes=("float32",), kind=None):
     return Matmul(a, b, transpose, draw(st.sampled_from(["", "b"])), **draw(tails(dtypes)))
 
 
+@st.composite
+def attentions(draw):
+    batch = draw(st.sampled_from([(), (3,), (2, 2)]))
+    queries, keys, width, value_width = (draw(st.integers(1, 40)) for _ in range(4))
+    return Attention((*batch, queries, width), (*batch, keys, width), (*batch, keys, value_width))
+
+
+def suits(name, kind):
+    """Whether a template serves that kind of device."""
+    return {"attention": "cpu", "staged": "opencl"}.get(name, kind) == kind
+
+
 def for_template(name, dtypes=("float32",)):
+    if name in ("attention", "staged"):
+        return attentions()
     if name in ("matmul", "dot"):
         return matmuls(dtypes, name)
     kind = {"direct": "any"}.get(name, name.rstrip("24"))
@@ -84,6 +99,9 @@ def draw_candidate(data, name, target, dtypes=None):
 
 def plain_answer(workload, inputs):
     x = {name: values.astype(np.float64) for name, values in inputs.items()}
+    if isinstance(workload, Attention):
+        scores = np.einsum("...qc,...kc->...qk", x["query"], x["key"]) / workload.query[-1] ** 0.5
+        return np.exp(scores) @ x["value"] / np.exp(scores).sum(-1, keepdims=True)
     if isinstance(workload, Matmul):
         a, b = (x[n].swapaxes(-1, -2) if n in workload.transpose else x[n] for n in "ab")
         product = a @ b
