@@ -29,15 +29,17 @@ def best_candidate(records: Records, candidates: Candidates) -> tuple[Candidate,
     Raises Error if that leaves only a default that is on record as failing.
     """
     workload, target = candidates.workload, candidates.target
-    templates = {(t.name, t.revision): t for t, _ in candidates.spaces}
+    spaces = {(t.name, t.revision): (t, space) for t, space in candidates.spaces}
     studies = [s for s in reversed(records.studies(str(workload))) if _stands_for(s.device, target)]
     failures = [(study, record) for study in studies for record in records.failures(study)]
     # What was right under one driver or thread count may have been wrong under another.
     wrong = {r.key for _, r in failures if r.measurement.outcome is Outcome.WRONG_RESULT}
     for study in (study for study in studies if study.threads == target.threads):
         for record in records.ranked(study):
-            template = templates.get((record.template, record.revision))
-            if template and template.admits(workload, record.config) and record.key not in wrong:
+            if record.key in wrong or (record.template, record.revision) not in spaces:
+                continue
+            template, space = spaces[record.template, record.revision]
+            if template.admits(workload, record.config) and space.offers(record.config):
                 candidate = Candidate(workload, target, template, record.config)
                 return candidate.held_to(record.group_limit), True
     default = candidates[candidates.default]

@@ -33,6 +33,7 @@ class Space:
     def __init__(self, max_rows: int = MAX_ROWS) -> None:
         self._max_rows = max_rows
         self._labels: dict[str, Sequence[Any]] = {}
+        self._usual: dict[str, int] = {}
         self.knobs: dict[str, tuple[int, ...]] = {}
         self.bounds: list[Bound] = []
         self.columns: dict[str, Column] = {}
@@ -51,6 +52,15 @@ class Space:
 
     def knob(self, name: str, values: Iterable[int]) -> None:
         self._add(name, sorted({int(value) for value in values}))
+
+    def option(self, name: str, usual: int, others: Iterable[int]) -> None:
+        """A knob that configurations leave out at its usual value, as those from before it do."""
+        self._usual[name] = usual
+        self.knob(name, [usual, *others])
+
+    def offers(self, config: Mapping[str, Any]) -> bool:
+        """Whether the options that a configuration takes are to be had here."""
+        return all(config[name] in self.knobs[name] for name in self._usual if name in config)
 
     def choice(self, name: str, values: Sequence[Any]) -> None:
         """A knob whose values keep their order, and need not be numbers."""
@@ -116,10 +126,12 @@ class Space:
         return [labels[number] for number in numbers] if labels else numbers
 
     def config(self, row: int) -> Config:
-        return {name: self.values(name, [row])[0] for name in self.knobs}
+        values = {name: self.values(name, [row])[0] for name in self.knobs}
+        return {name: x for name, x in values.items() if self._usual.get(name) != x}
 
     def find(self, config: Mapping[str, Any]) -> int | None:
         """The row of a configuration, if it is in the table."""
+        config = self._usual | dict(config)
         if config.keys() != self.knobs.keys():
             return None
         rows = np.arange(self._rows)
