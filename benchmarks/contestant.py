@@ -36,11 +36,12 @@ def ours(path, threads, inputs, forms):
     return run
 
 
-def onnx_runtime(path, threads, inputs, forms):
+def onnx_runtime(path, threads, inputs, forms, is_exact=False):
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
+    options.add_session_config_entry("session.x64quantprecision", str(int(is_exact)))
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
     return lambda: dict(zip(names, session.run(None, inputs), strict=True))
@@ -62,10 +63,22 @@ def litert(path, threads, inputs, forms):
     return run
 
 
-def main(path, threads, source, target):
-    load = {".so": ours, ".onnx": onnx_runtime, ".tflite": litert}[path.suffix.lower()]
-    run = load(path, int(threads.name), *pickle.loads(source.read_bytes()))
-    target.write_bytes(pickle.dumps(run()))
+def start(path, threads, source, target):
+    """Returns a function that runs the model again."""
+    load = {".so": ours, ".onnx": onnx_runtime, ".tflite": litert}[Path(path).suffix.lower()]
+    run = load(path, int(threads), *pickle.loads(Path(source).read_bytes()))
+    Path(target).write_bytes(pickle.dumps(run()))
+    return run
+
+
+def describe(model, inputs):
+    """What a contestant reads from INPUTS.pickle."""
+    outputs = {name: (x.shape, x.dtype) for name, x in model.outputs.items()}
+    return {**inputs, **model.imported.fixed}, {"inputs": list(model.inputs), "outputs": outputs}
+
+
+def main(*arguments):
+    run = start(*arguments)
     print("ready", flush=True)
     for _ in sys.stdin:
         stamps = [time.perf_counter()]
@@ -77,4 +90,4 @@ def main(path, threads, source, target):
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+    main(*sys.argv[1:])

@@ -22,7 +22,7 @@ from pathlib import Path
 import numpy as np
 
 import remote_tune
-from benchmarks import zoo
+from benchmarks import contestant, zoo
 from benchmarks.kernels import in_turns
 from benchmarks.scratch import empty_records
 from remote_tune.models.running import assemble_best
@@ -48,7 +48,7 @@ class Contestant:
     """Between its turns it is stopped, since idle threads spin."""
 
     def __init__(self, path, threads, folder):
-        script, saved = Path(__file__).with_name("contestant.py"), folder / "outputs.pickle"
+        script, saved = contestant.__file__, folder / "outputs.pickle"
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115 (closed by close)
         self._process = subprocess.Popen(
             [sys.executable, "-P", script, path, str(threads), folder / "inputs.pickle", saved],
@@ -84,12 +84,8 @@ def load(entry):
 
 
 def race(model, threads, folder):
-    forms = {
-        "inputs": list(model.inputs),
-        "outputs": {name: (x.shape, x.dtype) for name, x in model.outputs.items()},
-    }
-    inputs = {**model.sample_inputs(), **model.imported.fixed}
-    (folder / "inputs.pickle").write_bytes(pickle.dumps((inputs, forms)))
+    terms = contestant.describe(model, model.sample_inputs())
+    (folder / "inputs.pickle").write_bytes(pickle.dumps(terms))
     with (
         contextlib.closing(Contestant(folder / "libmodel.so", threads, folder)) as ours,
         contextlib.closing(Contestant(model.path, threads, folder)) as theirs,

@@ -13,11 +13,13 @@ from pathlib import Path
 
 import platformdirs
 
-from benchmarks import networks
+from benchmarks import networks, pictures
 
 FOLDER = Path(os.environ.get("BENCH_MODELS") or platformdirs.user_cache_path("remote-tune-bench"))
 EXPORTER_PACKAGES = ("torch==2.13.0", "transformers", "onnx", "onnxscript")
 OCR, SILERO, MEDIAPIPE = "rapidocr-onnxruntime==1.4.4", "silero-vad==6.3", "mediapipe==0.10.14"
+TINY = "benchmark/training/ of github.com/mlcommons/tiny"
+CALIBRATION_PICTURES = 16
 TOKENS = dict.fromkeys(("input_ids", "attention_mask", "token_type_ids"), (1, 128))
 
 
@@ -74,6 +76,30 @@ def from_torch(name, path):
     subprocess.run([python, "-I", script, name, path], check=True, stdout=sys.stderr)
 
 
+def by_hand(place, path):
+    sys.exit(f"copy {path.name} from {place} into {FOLDER}")
+
+
+def quantized(name, form, path):
+    """By ONNX Runtime's own tool: int8, with a scale for each channel of a weight."""
+    from onnxruntime import quantization
+
+    class Calibration(quantization.CalibrationDataReader):
+        feeds = ({"image": x} for x in pictures.for_onnx(CALIBRATION_PICTURES, seed=1))
+
+        def get_next(self):
+            return next(self.feeds, None)
+
+    folded = path.with_suffix(".folded.onnx")
+    quantization.quant_pre_process(MODELS[name].path, folded, skip_symbolic_shape=True)
+    form = quantization.QuantFormat[form]
+    # On x86-64, the tool advises unsigned activations for the second form.
+    kind = quantization.QuantType["QInt8" if form is quantization.QuantFormat.QDQ else "QUInt8"]
+    quantization.quantize_static(
+        folded, path, Calibration(), form, per_channel=True, activation_type=kind
+    )
+
+
 def packaged(requirement, file, fix=None, **shapes):
     return Entry(file, partial(from_wheel, requirement), shapes, fix or {})
 
@@ -100,6 +126,11 @@ MODELS = USUAL | {
     "resnet18": Entry("resnet18.onnx", networks.resnet18),
     "mobilenet-v2": Entry("mobilenet_v2.onnx", networks.mobilenet_v2),
     "squeezenet": Entry("squeezenet.onnx", networks.squeezenet),
+    "mobilenet-v2-qdq": Entry("mobilenet_v2_qdq.onnx", partial(quantized, "mobilenet-v2", "QDQ")),
+    "resnet18-qdq": Entry("resnet18_qdq.onnx", partial(quantized, "resnet18", "QDQ")),
+    "resnet18-qlinear": Entry("resnet18_qlinear.onnx", partial(quantized, "resnet18", "QOperator")),
+    "tiny-resnet-int8": Entry("pretrainedResnet_quant.tflite", partial(by_hand, TINY)),
+    "tiny-vww-int8": Entry("vww_96_int8.tflite", partial(by_hand, TINY)),
 }
 
 
