@@ -52,12 +52,12 @@ def run_model(
     result = ModelResult(
         model,
         session.target,
-        measurement.latency_ms or 0.0,
+        measurement.wall_ms or measurement.latency_ms or 0.0,
         done.outputs,
         verdict,
         _layer_times(compiled, done),
         sum(not launch.setup for launch in compiled.program.launches),
-        None,
+        measurement.open_ms or None,
         tuple(name for name in arrays if name not in given),
     )
     _record(result)
