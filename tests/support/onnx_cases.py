@@ -1,5 +1,8 @@
 """ONNX's own operator tests, as files that a user could bring."""
 
+import importlib
+import pkgutil
+import random
 import re
 import warnings
 from dataclasses import dataclass
@@ -7,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 from onnx import numpy_helper
-from onnx.backend.test.case.node import collect_testcases
+from onnx.backend.test.case import node as nodes
 
 import remote_tune
 
@@ -54,9 +57,20 @@ def _named(values, items):
     }
 
 
-def select(all_types=False):
+def _collect(modules):
+    """Importing a module makes its cases, and all of them take ten seconds."""
+    names = sorted(module.name for module in pkgutil.iter_modules(nodes.__path__))
     with warnings.catch_warnings(action="ignore"):
-        found = collect_testcases(None)
+        if modules is None:
+            return nodes.collect_testcases(None)
+        for name in random.Random(0).sample(names, min(modules, len(names))):
+            importlib.import_module(f"{nodes.__name__}.{name}")
+    return nodes._NodeTestCases
+
+
+def select(all_types=False, modules=None):
+    """`modules` keeps to a seeded sample of that many, each of which tests an operator."""
+    found = _collect(modules)
     for case in sorted(found, key=lambda case: case.name):
         values = [*case.model.graph.input, *case.model.graph.output]
         if SKIPPED.search(case.name) or not all(x.type.HasField("tensor_type") for x in values):

@@ -281,9 +281,7 @@ def resize(s, x):
         region = s.constant([0, 0, 0.23, -0.11, 1, 1, 0.87, 1.13])
         options["extrapolation_value"] = 0.5
     elif s.maybe():
-        # Where only one axis keeps its size, ONNX Runtime moves its samples; where all do, not.
-        is_still = all(int(n * scale) == n for n, scale in zip(x.shape, scales, strict=True))
-        return None if is_still else s.op("Resize", x, region, s.constant(scales), **options)
+        return s.op("Resize", x, region, s.constant(scales), **options)
     if region.shape != (0,) and (sizes[2] == x.shape[2] or sizes[3] == x.shape[3]):
         return None  # ONNX Runtime ignores the region of an axis that keeps its size
     return s.op("Resize", x, region, s.constant([]), s.constant(sizes, "int64"), **options)
@@ -306,8 +304,11 @@ def quantized(s, x):
     else:
         shape, kind, options, bias = (x.shape[-1], count := s.size()), "QLinearMatMul", {}, []
     each = [count] if s.maybe() else []
-    weight = s.constant(s.arrays.integers(-127, 128, shape), "int8")
+    # Signed weights keep to 7 bits: with 8, ONNX Runtime's sums saturate on x86.
+    kinds = [("int8", -63, 64, 0), ("uint8", 0, 256, 128)]
+    own, low, high, middle = s.choice(kinds[: 1 + (dtype == "uint8")])
+    weight = s.constant(s.arrays.integers(low, high, shape), own)
     steps = s.constant(s.arrays.uniform(0.002, 0.01, each))
-    parts = (weight, steps, s.constant(s.arrays.integers(0, 1, each), "int8"))
+    parts = (weight, steps, s.constant(middle, own))
     whole = s.op(kind, whole, scale, zero, *parts, *result, *bias, **options)
     return s.op("DequantizeLinear", whole, *result)

@@ -44,7 +44,6 @@ def _session(model):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    options.add_session_config_entry("session.x64quantprecision", "1")  # no saturated sums
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
@@ -101,6 +100,9 @@ class Sketch(random.Random):
             runs = [session.run(None, {x.name: x.versions[n] for x in fed}) for n in range(3)]
         except Exception as error:  # its exceptions share no base
             raise Dropped(str(error)) from None
+        inferred = (tuple(output.shape) for output in session.get_outputs())
+        if any(shape not in ((), x.shape) for shape, x in zip(inferred, runs[0], strict=True)):
+            raise Dropped("ONNX infers one shape, and ONNX Runtime gives another")
         results = list(map(self._tensor, names, zip(*runs, strict=True)))
         self.nodes.append(node)
         return results if outputs > 1 else results[0]

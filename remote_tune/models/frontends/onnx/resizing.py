@@ -21,6 +21,7 @@ from remote_tune.models.operators import resizing, shapes
 from remote_tune.models.operators.shapes import axis_of
 
 F32 = np.float32
+TIE = 1e-6  # ONNX Runtime takes a place this near to halfway as halfway
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,8 @@ SOURCES: dict[str, Callable[[Array, Stretch], Array]] = {
     "tf_crop_and_resize": _cropped,
 }
 ROUNDINGS: dict[str, Callable[[Array], Array]] = {
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5 - TIE),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5 + TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -124,7 +125,9 @@ def resize(g: GraphBuilder, call: Call) -> Value:
     mode = call.choice("mode", ("nearest", "linear", "bilinear", "cubic"))
     source = "asymmetric" if is_old else call.choice("coordinate_transformation_mode", SOURCES)
     rounding, fill = call.choice("nearest_mode", ROUNDINGS), call.get("extrapolation_value", 0.0)
-    g.value([stretches[a].size if a in stretches else n for a, n in enumerate(x.shape)], x.dtype)
+    sizes = [stretches[a].size if a in stretches else n for a, n in enumerate(x.shape)]
+    if g.value(sizes, x.dtype).shape == x.shape and source != "tf_crop_and_resize":
+        return x  # whatever the scales, as in ONNX Runtime
 
     is_image = x.rank > 2 and (1 not in stretches or stretches[1].size == x.shape[1])
     order = [0, *range(2, x.rank), 1] if is_image else list(range(x.rank))
