@@ -1,5 +1,6 @@
 """`--quick` leaves out the tests that `tests/slow.txt` names. A new test is quick until listed."""
 
+import itertools
 from collections import defaultdict
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import pytest
 
 LIST = Path(__file__).parents[1] / "slow.txt"
 HEADING = "# Left out of `make test-quick`. `make slow-list` renews this, on a quiet machine.\n"
-LIMIT_S = 0.7  # for all the cases of one test
+BUDGET_S = 60  # of tests, which two workers share; starting them takes the rest of a minute
 
 
 def name_of(node_id):
@@ -24,7 +25,12 @@ class Timer:
             self.seconds[name_of(report.nodeid)] += report.duration
 
     def pytest_terminal_summary(self):
-        slow = sorted(name for name, seconds in self.seconds.items() if seconds > LIMIT_S)
+        """The quickest of each folder stays, and then the others for as long as there is time."""
+        names = sorted(self.seconds, key=self.seconds.get)
+        firsts = {Path(name.partition("::")[0]).parent: name for name in reversed(names)}.values()
+        names.sort(key=lambda name: name not in firsts)
+        spent = itertools.accumulate(self.seconds[name] for name in names)
+        slow = sorted(name for name, total in zip(names, spent, strict=True) if total > BUDGET_S)
         LIST.write_text(HEADING + "".join(f"{name}\n" for name in slow))
 
 
@@ -40,8 +46,9 @@ def pytest_configure(config):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("--quick"):
-        names = set(LIST.read_text().splitlines())
-        slow = {i for i in items if name_of(i.nodeid) in names or "farm" in i.fixturenames}
+    farming = {item for item in items if "farm" in item.fixturenames}
+    if config.getoption("--quick") or config.getoption("--renew-slow-list"):
+        names = set(LIST.read_text().splitlines()) if config.getoption("--quick") else ()
+        slow = farming | {item for item in items if name_of(item.nodeid) in names}
         config.hook.pytest_deselected(items=list(slow))
         items[:] = [item for item in items if item not in slow]
