@@ -22,7 +22,12 @@ from remote_tune.schedules.bounds import ceil_div
 from remote_tune.schedules.limits import Limits
 
 MAX_UPDATES = 1 << 15  # by one work-item in one launch
-ON_HOST = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
+ON_HOST: dict[str, np.ufunc] = {
+    "add": np.add,
+    "mul": np.multiply,
+    "min": np.minimum,
+    "max": np.maximum,
+}
 OF_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
 
 
@@ -86,8 +91,11 @@ def _scattered(g: GraphBuilder, x: Value, places: Value, updates: Value, kind: s
         raise Unsupported("its updates and data differ in type")
     if x.data is not None and places.data is not None and updates.data is not None:
         result, is_kept = x.data.reshape(-1, width).copy(), places.data[..., 0] >= 0
-        write = type(result).__setitem__ if kind == "set" else ON_HOST[kind].at
-        write(result, places.data[is_kept, 0], updates.data[is_kept])
+        rows, values = places.data[is_kept, 0], updates.data[is_kept]
+        if kind == "set":
+            result[rows] = values
+        else:
+            ON_HOST[kind].at(result, rows, values)
         return g.constant(result.reshape(x.shape))
     combine = OF_BOOLS.get(kind, kind) if dtype == "bool" else kind
 

@@ -173,16 +173,14 @@ def _emit_steps(
         tensor = tensors[node.value]
         return read(tensor, [*[now] * (len(tensor.shape) > node.value.rank), *node.args])
 
-    groups = [[(formula, tensors[value], 0)] for value, formula in body.kept.items()]
+    def placed(formula: Formula) -> Formula:
+        return formula.with_body(rewriting.rewrite(formula.body, rule))
+
+    stages = [_stage(limits, now, [(placed(x), tensors[own], 0)]) for own, x in body.kept.items()]
     for shape in dict.fromkeys(formula.shape for formula in body.results):
         pairs, start = zip(body.results, histories, strict=True), (now + 1) * math.prod(shape)
-        groups.append([(formula, own, start) for formula, own in pairs if formula.shape == shape])
-    stages = [
-        _stage(
-            limits, now, [(x.with_body(rewriting.rewrite(x.body, rule)), *to) for x, *to in group]
-        )
-        for group in groups
-    ]
+        parts = [(placed(formula), own, start) for formula, own in pairs if formula.shape == shape]
+        stages.append(_stage(limits, now, parts))
     operations = sum(stage.operations for stage in stages)
     if limits.opencl or (limits.threads > 1 and operations >= MIN_SHARED_STEP):
         repeat(builder, "step", count, stages)

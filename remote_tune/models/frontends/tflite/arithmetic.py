@@ -86,7 +86,7 @@ def _register(names: str, function: Callable[..., Expr], count: int) -> None:
 
 for _table, _count in ((UNARY, 1), (BINARY, 2)):
     for _names, _function in _table.items():
-        _register(_names, _function, _count)  # type: ignore[arg-type]
+        _register(_names, _function, _count)
 
 
 @converts("ADD", "SUB")

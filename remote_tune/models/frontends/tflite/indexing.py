@@ -125,7 +125,8 @@ def one_hot(op: Operator) -> Value:
 
     def marked(*i: Expr) -> Expr:
         is_own = equal(indices.at(*i[:axis], *i[axis + 1 :]), nodes.cast(i[axis], indices.dtype))
-        return constant(select(is_own, *(element(x, [0] * x.rank) for x in (on, off))), on.dtype)
+        chosen, other = (element(x, [0] * x.rank) for x in (on, off))
+        return constant(select(is_own, chosen, other), on.dtype)
 
     return op.g.compute((*indices.shape[:axis], op.number(1), *indices.shape[axis:]), marked)
 
