@@ -130,7 +130,11 @@ def _has_scale(tensor: Any) -> bool:
 
 def _evaluate(data: bytes, inputs: Sequence[Any], kernels: str) -> list[Any]:
     lite = Interpreter(model_content=data, experimental_op_resolver_type=OpResolverType[kernels])
-    given = list(zip(lite.get_input_details(), inputs, strict=True))
+    # Our users give and get a complex number as a last axis of two floats.
+    given = [
+        (detail, values.view(np.complex64)[..., 0] if detail["dtype"] == np.complex64 else values)
+        for detail, values in zip(lite.get_input_details(), inputs, strict=True)
+    ]
     for detail, values in given:
         if tuple(detail["shape"]) != values.shape:
             lite.resize_tensor_input(detail["index"], values.shape)
@@ -138,4 +142,5 @@ def _evaluate(data: bytes, inputs: Sequence[Any], kernels: str) -> list[Any]:
     for detail, values in given:
         lite.set_tensor(detail["index"], values)
     lite.invoke()
-    return [lite.get_tensor(detail["index"]) for detail in lite.get_output_details()]
+    results = (lite.get_tensor(detail["index"]) for detail in lite.get_output_details())
+    return [x[..., None].view(np.float32) if x.dtype == np.complex64 else x for x in results]

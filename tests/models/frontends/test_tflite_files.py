@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from remote_tune import UsageError, load_model
+from remote_tune import UsageError, load_model, run_model
 from tests.support import lite
 from tests.support.generated import difference, outputs_of
 from tests.support.lite import RELU, Form, Net, filled
@@ -170,10 +170,17 @@ def test_a_refusal_gives_its_cause(tmp_path, tail, cause):
 def test_names_that_are_shared_or_empty_and_complex_ends(cpu, tmp_path):
     net = Net()
     x = net.input(np.complex64([3 + 4j]), name="x")
-    results = net.op("COMPLEX_ABS", x, to="float32", name="x"), net.op("TILE", x, [2], name="")
+    results = (
+        net.op("COMPLEX_ABS", x, to="float32", name="x"),
+        net.op("RESHAPE", x, newShape=[1, 1], name=""),
+    )
     model = load_model(net.save(tmp_path / "m.tflite", *results))
-    outputs = outputs_of(cpu, model, {"x": np.float32([[3, 4]])})
-    assert {name: y.tolist() for name, y in outputs.items()} == {"x#1": [5], "#3": [[3, 4]] * 2}
+    result = run_model(cpu, model, {"x": np.float32([[3, 4]])})
+    assert result.checked_against == "litert"
+    assert [(x, y.tolist()) for x, y in result.outputs.items()] == [
+        ("x#1", [5]),
+        ("#2", [[[3, 4]]]),
+    ]
 
 
 def test_a_damaged_file_loads_or_gets_one_line(tmp_path):
