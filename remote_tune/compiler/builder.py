@@ -75,6 +75,12 @@ class ProgramBuilder:
         """A constant's whole buffer, which can then be packed here on the host."""
         return self._known.get(tensor.name)
 
+    def values(self, tensor: Tensor) -> Array:
+        """A known tensor's own elements."""
+        flat = np.ascontiguousarray(self._known[tensor.name]).reshape(-1)[tensor.offset :]
+        strides = [stride * flat.itemsize for stride in tensor.strides]
+        return np.lib.stride_tricks.as_strided(flat, tensor.shape, strides, writeable=False)
+
     def contents(self) -> dict[str, Array]:
         """Of the constants that the launches read."""
         names = dict.fromkeys(name for launch in self._launches for name in launch.args)

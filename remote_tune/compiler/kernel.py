@@ -174,9 +174,11 @@ class KernelWriter(ABC):
         self._private[tensor.name] = tensor
         return tensor
 
-    def load(self, tensor: Tensor, index: Expr, lanes: int = 1, dtype: str = "") -> Node:
-        """Consecutive elements."""
-        access = Access(self._use(tensor), next(self._numbers))
+    def load(
+        self, tensor: Tensor, index: Expr, lanes: int = 1, dtype: str = "", again: bool = False
+    ) -> Node:
+        """Consecutive elements. `again` keeps a CPU from copying them from another register."""
+        access = Access(self._use(tensor), next(self._numbers), again)
         where = constant(index + tensor.offset, INDEX)
         value = make("load", tensor.dtype, lanes, (where,), access)
         return self.let(nodes.cast(value, dtype or self.dtype))

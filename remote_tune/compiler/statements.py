@@ -13,6 +13,7 @@ class Access:
 
     name: str
     number: int
+    is_repeated: bool = False  # loaded again, though a register may still hold it
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,10 @@ FEATURES = {
     "x86_64": {"sse4_2": "sse4.2"}
     | {name: name for name in ("avx", "avx2", "fma", "f16c", "bmi2", "avx512f", "avx512vl")},
 }
-EXTENSIONS = {"aarch64": {"i8mm": "i8mm"}}
+EXTENSIONS = {
+    "aarch64": {"i8mm": "i8mm"},
+    "x86_64": {"avx512bw": "avx512bw", "avx512_vnni": "avx512vnni", "avx_vnni": "avxvnni"},
+}
 
 
 def split_features(arch: str, listed: Collection[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from remote_tune.expressions.formulas import Formula
 from remote_tune.expressions.functions import ELEMENTARY, is_float
 from remote_tune.expressions.nodes import INDEX, Node
+from remote_tune.expressions.requantizing import plainly
 
 Array = NDArray[Any]
 Contents = Callable[[Any], Array]
@@ -87,6 +88,8 @@ class _Evaluation:
             body = np.broadcast_arrays(*args)[0]
             axes = tuple(self._axes[index] for index in node.args[1:])
             return _FUNCTIONS[node.value].reduce(body, axes, keepdims=True)  # type: ignore[attr-defined]
+        if op == "requantize":
+            return self.of(plainly(node))
         if op == "bitcast":
             return args[0].view(node.dtype)
         return args[0] if op == "cast" else _FUNCTIONS[op](*args)

@@ -9,18 +9,23 @@ from numpy.typing import NDArray
 
 from remote_tune.compiler.builder import ProgramBuilder
 from remote_tune.errors import Error
+from remote_tune.expressions.functions import is_float
 from remote_tune.program import geometry
 from remote_tune.program.program import Program
+from remote_tune.schedules.integers.operands import is_integer
 from remote_tune.schedules.limits import Limits, Target
 from remote_tune.schedules.registry import TEMPLATES
 from remote_tune.schedules.template import Template, Tensors
 from remote_tune.search.space import Config, Space
-from remote_tune.workloads.base import Workload
+from remote_tune.workloads.base import Operator, Workload
 from remote_tune.workloads.custom.kernel import GROUP_NAMES, OpenCLKernel
 
 
 def limits_for(workload: Workload, target: Target) -> Limits:
-    return Limits.of(target, workload.results[0].dtype)
+    if isinstance(workload, Operator):
+        return Limits.of(target, workload.dtype, workload.sum)
+    dtype = workload.results[0].dtype
+    return Limits.of(target, dtype if is_float(dtype) else "float32")
 
 
 @dataclass(frozen=True)
@@ -69,7 +74,8 @@ class Candidates:
         self.spaces: list[tuple[Template, Space]] = [
             (template, template.space(workload, self.limits))
             for template in TEMPLATES
-            if template.applies(workload, self.limits)
+            if template.is_integer == is_integer(workload)
+            and template.applies(workload, self.limits)
         ]
         self._starts = np.cumsum([0, *(len(space) for _, space in self.spaces)])
         if not len(self):

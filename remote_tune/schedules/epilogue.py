@@ -7,9 +7,10 @@ from remote_tune.compiler.kernel import KernelWriter
 from remote_tune.compiler.lanes import Vectoriser, lane
 from remote_tune.compiler.tensor import Tensor, pieces
 from remote_tune.expressions import addressing, rewriting
-from remote_tune.expressions.formulas import Formula, axes_of, read, unravel
+from remote_tune.expressions.formulas import Formula, axes_of, clamp, read, unravel
 from remote_tune.expressions.functions import maximum, minimum
 from remote_tune.expressions.nodes import Expr, Node, cast, make, splat
+from remote_tune.expressions.requantizing import Steps, requantize
 from remote_tune.schedules.limits import Limits
 from remote_tune.schedules.template import Tensors
 from remote_tune.workloads.base import ACTIVATIONS, Operator
@@ -51,7 +52,13 @@ class Epilogue:
 
         def element(*i: Expr) -> Expr:
             value = read(sums, i)
-            if workload.residual:
+            if workload.scale:
+                real = value.astype("float32") * workload.scale
+                value = requantize(real, "int8", Steps(0, -128, 127))
+            if workload.scale and workload.residual:
+                both = value.astype("int16") + cast(read(tensors["residual"], i), "int16")
+                value = clamp(both, -128, 127).astype("int8")
+            elif workload.residual:
                 value = value + cast(read(tensors["residual"], i), value.dtype)
             if ends := ACTIVATIONS[workload.activation]:
                 value = maximum(value, ends[0])

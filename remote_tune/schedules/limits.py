@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from remote_tune.devices.device import Device, Kind, OpenCLInfo
+from remote_tune.devices.device import CpuInfo, Device, Kind, OpenCLInfo
 from remote_tune.devices.mali import SAFE_GROUP, Family, Mali, mali_of
 from remote_tune.errors import UsageError
 from remote_tune.schedules.microkernels import MicroKernel, cpu_microkernel, opencl_microkernel
@@ -39,7 +39,11 @@ class Limits:
     legal_group: int = 1
     opencl: OpenCLInfo | None = None
     mali: Mali | None = None
-    arch: str = ""  # of a CPU
+    cpu: CpuInfo | None = None
+
+    @property
+    def arch(self) -> str:
+        return self.cpu.arch if self.cpu else ""
 
     @property
     def lanes(self) -> int:
@@ -67,27 +71,30 @@ class Limits:
         return self.opencl.max_item_sizes if self.opencl else ()
 
     @classmethod
-    def of(cls, target: Target, dtype: str) -> "Limits":
-        device, itemsize = target.device, np.dtype(dtype).itemsize
+    def of(cls, target: Target, dtype: str, summed: str = "") -> "Limits":
+        """For a type in memory. `summed` is a wish, and `numerics` says what became of it."""
+        device, computed = target.device, "float32" if summed == "float32" else dtype
+        itemsize = np.dtype(computed.replace("int8", "int32")).itemsize
         if device.cpu:
-            micro = cpu_microkernel(device.cpu, dtype)
+            micro = cpu_microkernel(device.cpu, dtype, summed)
             bounds = target.max_split or 64, micro.registers * micro.lanes
-            numerics, arch = micro.numerics(dtype), device.cpu.arch
-            return cls(Kind.CPU, target.threads, micro, numerics, *bounds, arch=arch)
+            return cls(
+                Kind.CPU, target.threads, micro, micro.numerics(dtype), *bounds, cpu=device.cpu
+            )
 
         info, mali = device.opencl, mali_of(device)
         assert info
         group = info.max_group
         if not target.present or (mali and mali.family is Family.UNKNOWN):
             group = min(group, SAFE_GROUP)
-        micro, split, outputs = opencl_microkernel(dtype, 16, 0), 16, 256 // itemsize
+        micro, split, outputs = opencl_microkernel(computed, 16, 0), 16, 256 // itemsize
         if mali:
             split, outputs = MALI_MAX_SPLIT, 128 // itemsize  # half of a thread's registers
             if mali.mesa and mali.family is Family.MIDGARD:
                 outputs //= 2  # Mesa gives a kernel 8 of the 16 registers
         elif not info.is_gpu:
             registers = 16 if info.float_lanes == 8 else 32
-            micro = opencl_microkernel(dtype, 4 * max(info.float_lanes, 4), registers)
+            micro = opencl_microkernel(computed, 4 * max(info.float_lanes, 4), registers)
             split, outputs = 64, registers * micro.lanes
         bounds, units = (target.max_split or split, outputs), info.compute_units
         return cls(Kind.OPENCL, units, micro, micro.numerics(dtype), *bounds, group, info, mali)

@@ -8,6 +8,8 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from remote_tune.compiler.builder import ProgramBuilder
 from remote_tune.compiler.kernel import KernelWriter
 from remote_tune.compiler.lanes import Vectoriser, lane, runs
@@ -45,12 +47,13 @@ def emit(
     formula: Formula,
     target: Tensor,
     written: Sequence[Box] = (),
+    setup: bool = False,
 ) -> None:
     """The formula reads Tensors, and has the target's shape. Some boxes may be `written`."""
 
     def stage(part: Formula) -> Tensor:
         result = builder.scratch("partial", part.shape, part.body.dtype)
-        emit(builder, limits, "reduce", part, result)
+        emit(builder, limits, "reduce", part, result, setup=setup)
         return result
 
     if limits.opencl:
@@ -65,7 +68,7 @@ def emit(
             continue
         offset = sum(map(math.prod, zip(start, strides, strict=True)))
         nests.append(_Nest.of(part, target, strides, offset, limits))
-    with builder.kernel(stem, "float32", operations(formula)) as k:
+    with builder.kernel(stem, "float32", operations(formula), setup) as k:
         for number, indices in k.grids([nest.grid for nest in nests]):
             nests[number].emit(k, indices[::-1])
 
@@ -85,6 +88,18 @@ def emit_row(
 def copy(builder: ProgramBuilder, limits: Limits, source: Tensor, target: Tensor) -> Tensor:
     emit(builder, limits, "copy", Formula.of(source.shape, lambda *i: read(source, i)), target)
     return target
+
+
+def _width(body: Node, limits: Limits) -> int:
+    """Several vectors at a time on a CPU, and enough that its narrowest type fills one."""
+    parts = [node for node in rewriting.walk(body) if node.dtype not in (INDEX, "bool")]
+    sizes = [np.dtype(node.dtype).itemsize for node in parts] or [1]
+    vector = limits.microkernel.vector_bytes
+    if limits.opencl:
+        return min(16, vector // max(sizes))
+    vector = 16 if limits.arch != "x86_64" else vector
+    count = 4 if sum(map(weight, parts)) <= SHORT_BODY else 2
+    return max(count * vector // max(sizes), 16 // min(sizes))
 
 
 @dataclass(frozen=True)
@@ -107,10 +122,7 @@ class _Nest:
         (body, place), axes = addressing.parted(roots, axes, limits.lanes)
         sums = [node for node in rewriting.walk(body) if node.op == "reduce"]
         row = [axis for axis in axes if sums and not any(axis in x.variables for x in sums)]
-        width = limits.lanes
-        if limits.opencl is None:
-            is_short = sum(map(weight, rewriting.walk(body))) <= SHORT_BODY
-            width *= 4 if is_short else 2
+        width = _width(body, limits)
         along = axes[-1] if axes else None
         return cls(body, place, [x for x in axes if x not in row], row, along, width)
 

@@ -1,25 +1,37 @@
 """The multiply-add instruction of each kind of core, as data. The first row that suits is used."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
+from remote_tune.compiler.cpu import intrinsics
+from remote_tune.compiler.cpu.intrinsics import Instruction, accumulating, multiply_add_pairs
 from remote_tune.devices.device import CpuInfo
 from remote_tune.expressions.nodes import Expr, Node, splat
 from remote_tune.workloads.numerics import Numerics
 
 
+def _fused(total: Node, pair: tuple[Node, Node]) -> Expr:
+    return splat(pair[0], total.lanes) * pair[1] + total
+
+
 @dataclass(frozen=True)
 class MicroKernel:
-    """One instruction adds a scalar times a vector to a vector of sums."""
+    """One instruction adds `depth` products to each lane of a vector of sums."""
 
     name: str
-    multiplied: str
+    multiplied: str  # the type of its left operand; the right one is widened to suit
     summed: str
     vector_bytes: int
     registers: int  # vector registers; 0 on a GPU, where they are shared among threads
     arch: str = ""
     feature: str = ""
+    instruction: Instruction = _fused
+    depth: int = 1
+    rows: int = 1  # of the output, that one vector of sums covers
+    cost: float = 1.0  # in instructions
+    takes_two: bool = False  # whether two steps may first be summed in 16 bits
 
     @property
     def lanes(self) -> int:
@@ -29,32 +41,68 @@ class MicroKernel:
         return Numerics(stored, self.multiplied, self.summed)
 
     def multiply_add(self, total: Node, scalar: Node, vector: Node) -> Expr:
-        return splat(scalar, vector.lanes) * vector + total
+        return self.instruction(total, (scalar, vector))
 
 
-CPU_MICROKERNELS = tuple(
-    MicroKernel(name, dtype, dtype, *facts)
-    for dtype in ("float32", "float64")
-    for name, *facts in (  # type: ignore[arg-type]
-        ("AVX-512", 64, 32, "x86_64", "avx512f"),
-        ("AVX", 32, 16, "x86_64", "avx"),
-        ("A64 FMLA", 16, 32, "aarch64"),
-        ("128-bit", 16, 16),
+def _floats(dtype: str) -> tuple[MicroKernel, ...]:
+    return (
+        MicroKernel("AVX-512 FMA", dtype, dtype, 64, 32, "x86_64", "avx512f"),
+        MicroKernel("AVX", dtype, dtype, 32, 16, "x86_64", "avx"),
+        MicroKernel("FMLA", dtype, dtype, 16, 32, "aarch64"),
+        MicroKernel("128-bit multiply-add", dtype, dtype, 16, 16),
     )
+
+
+# fmt: off
+CPU_MICROKERNELS = (
+    *_floats("float32"),
+    *_floats("float64"),
+    MicroKernel("half FMLA", "float16", "float16", 16, 32, "aarch64", "asimdhp"),
+    MicroKernel("SMMLA", "int8", "int32", 16, 32, "aarch64", "i8mm",
+                accumulating("aarch64.neon.smmla"), depth=8, rows=2),
+    MicroKernel("SDOT", "int8", "int32", 16, 32, "aarch64", "asimddp",
+                accumulating("aarch64.neon.sdot"), depth=4),
+    MicroKernel("SMULL", "int8", "int32", 16, 32, "aarch64", "",
+                intrinsics.widening_a64, depth=2, cost=2, takes_two=True),
+    MicroKernel("VMULL", "int8", "int32", 16, 16, "armv7", "neon",
+                intrinsics.widening_a32, depth=2, cost=2, takes_two=True),
+    MicroKernel("AVX-512 VNNI", "uint8", "int32", 64, 32, "x86_64", "avx512_vnni",
+                accumulating("x86.avx512.vpdpbusd.512"), depth=4),
+    MicroKernel("AVX-VNNI", "uint8", "int32", 32, 16, "x86_64", "avx_vnni",
+                accumulating("x86.avx512.vpdpbusd.256"), depth=4),
+    MicroKernel("AVX-512 PMADDWD", "int16", "int32", 64, 32, "x86_64", "avx512bw",
+                multiply_add_pairs("x86.avx512.pmaddw.d.512"), depth=2),
+    MicroKernel("AVX2 PMADDWD", "int16", "int32", 32, 16, "x86_64", "avx2",
+                multiply_add_pairs("x86.avx2.pmadd.wd"), depth=2),
+    MicroKernel("PMADDWD", "int16", "int32", 16, 16, "x86_64", "",
+                multiply_add_pairs("x86.sse2.pmadd.wd"), depth=2),
+    MicroKernel("widening", "int8", "int32", 32, 16, "aarch64", "",
+                intrinsics.widening, cost=3, takes_two=True),
+    MicroKernel("widening", "int8", "int32", 32, 8, "", "",
+                intrinsics.widening, cost=3, takes_two=True),
 )
+# fmt: on
 
 
-def cpu_microkernel(cpu: CpuInfo, stored: str) -> MicroKernel:
-    """Halves are widened as they are loaded."""
-    return next(
-        row
-        for row in CPU_MICROKERNELS
-        if row.multiplied == stored.replace("float16", "float32")
-        and row.arch in ("", cpu.arch)
-        and row.feature in ("", *cpu.features)
-    )
+def cpu_microkernels(cpu: CpuInfo, summed: str) -> Iterator[MicroKernel]:
+    """Those that a core has, best first."""
+    for row in CPU_MICROKERNELS:
+        has_feature = not row.feature or cpu.has(row.feature)
+        if row.summed == summed and row.arch in ("", cpu.arch) and has_feature:
+            yield row
+
+
+def cpu_microkernel(cpu: CpuInfo, stored: str, summed: str) -> MicroKernel:
+    """Halves are summed in float32, unless half sums are asked for and the core has them."""
+    usual = {"float16": "float32", "int8": "int32"}.get(stored, stored)
+    return next(cpu_microkernels(cpu, summed), None) or next(cpu_microkernels(cpu, usual))
 
 
 def opencl_microkernel(stored: str, vector_bytes: int, registers: int) -> MicroKernel:
+    if stored == "int8":
+        size = min(vector_bytes, 64)
+        return MicroKernel(
+            "widening", stored, "int32", size, registers, "", "", intrinsics.widening
+        )
     most = 16 * np.dtype(stored).itemsize  # OpenCL C has no longer vector
     return MicroKernel("OpenCL mad", stored, stored, min(vector_bytes, most), registers)

@@ -1,10 +1,12 @@
 """Every template. A new one is its own file, and one entry here."""
 
-from remote_tune.schedules.attention import FusedAttention, StagedAttention
 from remote_tune.schedules.template import Template
+from remote_tune.schedules.templates.attention import FusedAttention, StagedAttention
 from remote_tune.schedules.templates.conv2d import DirectConv2d, PointwiseConv2d
 from remote_tune.schedules.templates.depthwise import Depthwise
 from remote_tune.schedules.templates.dot import DotProducts
+from remote_tune.schedules.templates.integer import IntegerTiles
+from remote_tune.schedules.templates.integer_depthwise import IntegerDepthwise
 from remote_tune.schedules.templates.matmul import TiledMatmul
 from remote_tune.schedules.templates.own_kernel import OwnKernel
 from remote_tune.schedules.templates.own_schedule import OwnSchedule
@@ -20,5 +22,7 @@ BUILT_IN: list[Template] = [
     DotProducts(),
     FusedAttention(),
     StagedAttention(),
+    IntegerTiles(),
+    IntegerDepthwise(),
 ]
 TEMPLATES = [*BUILT_IN, OwnKernel(), OwnSchedule()]

@@ -31,6 +31,7 @@ class Template(ABC):
     # Raise it when a configuration comes to mean another Program. Older records are then kept,
     # but no longer used.
     revision: int = 1
+    is_integer: bool = False  # it is asked only about int8 workloads, or only about others
     is_exact: bool = True  # whether sums of small whole numbers come out whole
     has_rivals: bool = True  # otherwise its name tells a user nothing
     uses_tvm: bool = True  # otherwise it is built at once, in the job's own process

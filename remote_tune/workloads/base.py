@@ -16,8 +16,10 @@ from remote_tune.protocol.messages import MAX_BLOB_BYTES
 Array = NDArray[Any]
 Shape = tuple[int, ...]
 
-DTYPES = ("float32", "float16", "float64")
+DTYPES = ("float32", "float16", "float64", "int8")
+HALF_SUMS = ("float32", "float16")
 ACTIVATIONS = {"none": None, "relu": (0.0, math.inf), "relu6": (0.0, 6.0)}
+MAX_INTEGER_DEPTH = 1 << 16
 MAX_FLOPS = 10**13
 RANDOM_STEP = 1 << 22
 
@@ -101,6 +103,11 @@ class Operator(Workload):
     residual: bool = False
     activation: str = "none"
     dtype: str = "float32"
+    sum: str = ""  # for float16: the type of its sums, if not the device's default
+    # For int8, whose bias and output are int32:
+    scale: float = 0.0  # the output is the sum times this, rounded to int8 before the residual
+    zero: int = 0  # taken from each element of the first operand; padding stands for it
+    symmetric: bool = False  # no weight is -128, as in TFLite, which is faster on older cores
 
     @property
     @abstractmethod
@@ -130,12 +137,16 @@ class Operator(Workload):
 
     @property
     def tensors(self) -> tuple[Buffer, ...]:
-        bias = Buffer("bias", self.dtype, (math.prod(self.bias_shape),), Role.CONSTANT)
-        residual = Buffer("residual", self.dtype, self.output_shape, Role.INPUT)
-        output = Buffer("output", self.dtype, self.output_shape, Role.OUTPUT)
+        summed = "int32" if self.dtype == "int8" else self.dtype
+        result = self.dtype if self.scale else summed
+        bias = Buffer("bias", summed, (math.prod(self.bias_shape),), Role.CONSTANT)
+        residual = Buffer("residual", result, self.output_shape, Role.INPUT)
+        output = Buffer("output", result, self.output_shape, Role.OUTPUT)
         return (*self.operands, *[bias] * self.bias, *[residual] * self.residual, output)
 
     def sample_inputs(self) -> dict[str, Array]:
+        if self.dtype == "int8":
+            return self._whole_inputs()
         inputs = super().sample_inputs()
         if self.dtype == "float16":
             # Rounding in a long half-precision sum would hide a missing term. Sums of -1, 0 and 1
@@ -147,6 +158,8 @@ class Operator(Workload):
 
     def reference(self, inputs: Mapping[str, Array]) -> dict[str, Expected]:
         left, right = (inputs[operand.name] for operand in self.operands)
+        if self.dtype == "int8":
+            return {"output": Expected(self._whole_answer(left, right, inputs), 0.0, 0.0)}
         with np.errstate(all="ignore"):
             total = self.products(left, right).reshape(self.output_shape)
             scale = max(largest(total), largest(left) * largest(right))
@@ -166,6 +179,32 @@ class Operator(Workload):
             atol = 0.0
         return {"output": Expected(values, atol, 4 * epsilon)}
 
+    def _whole_inputs(self) -> dict[str, Array]:
+        rng, inputs = np.random.default_rng(0), {}
+        for tensor in (tensor for tensor in self.tensors if tensor.is_given):
+            most = 127 if tensor.dtype == "int8" else 9999
+            least = -most - (not self.symmetric or tensor != self.operands[1])
+            inputs[tensor.name] = rng.integers(
+                least, most, tensor.shape, np.dtype(tensor.dtype), True
+            )
+        return inputs
+
+    def _whole_answer(self, left: Array, right: Array, inputs: Mapping[str, Array]) -> Array:
+        """A float32 product with ties to even, as ONNX Runtime and XNNPACK requantise."""
+        if self.symmetric and right.min() == -128:
+            raise UsageError(f"{self.operands[1].name} holds -128: leave out symmetric=yes")
+        total = self.products(left.astype(np.int16) - self.zero, right).reshape(self.output_shape)
+        total += inputs["bias"].reshape(self.bias_shape) if self.bias else 0
+        if self.scale:
+            total = np.rint(total.astype(np.float32) * np.float32(self.scale)).clip(-128, 127)
+        total = total + (inputs["residual"] if self.residual else 0)
+        total = total.clip(*ACTIVATIONS[self.activation] or (-math.inf, math.inf))
+        return (
+            total.clip(-128, 127).astype(np.int8)
+            if self.scale
+            else total.astype(np.int64).astype(np.int32)
+        )
+
     def _is_exact(self, inputs: Mapping[str, Array], scale: float) -> bool:
         """Whether every partial sum is a small multiple of one power of two."""
         right = self.operands[1].name
@@ -178,6 +217,14 @@ class Operator(Workload):
     def _check_sizes(self) -> None:
         if self.dtype not in DTYPES or self.activation not in ACTIVATIONS:
             raise UsageError(f"dtype is one of {DTYPES}, and activation of {tuple(ACTIVATIONS)}")
+        if self.sum and (self.dtype != "float16" or self.sum not in HALF_SUMS):
+            raise UsageError(f"sum is {' or '.join(HALF_SUMS)}, and needs dtype=float16")
+        if self.dtype != "int8" and (self.scale or self.zero or self.symmetric):
+            raise UsageError("scale, zero and symmetric need dtype=int8")
+        if not (self.scale == 0 or 1e-30 < self.scale < 1e30) or not -128 <= self.zero <= 127:
+            raise UsageError("scale must be a number above 0, and zero -128 to 127")
+        if self.dtype == "int8" and self.depth > MAX_INTEGER_DEPTH:
+            raise UsageError(f"an int32 sum holds at most {MAX_INTEGER_DEPTH} products of bytes")
         for tensor in self.tensors:
             check_size(tensor)
         if self.flops > MAX_FLOPS:
@@ -189,6 +236,10 @@ class Operator(Workload):
             *["residual=yes"] * self.residual,
             *[f"activation={self.activation}"] * (self.activation != "none"),
             *[f"dtype={self.dtype}"] * (self.dtype != "float32"),
+            *[f"sum={self.sum}"] * bool(self.sum),
+            *[f"scale={self.scale!r}"] * bool(self.scale),
+            *[f"zero={self.zero}"] * bool(self.zero),
+            *["symmetric=yes"] * self.symmetric,
         ]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from remote_tune.errors import UsageError
 from remote_tune.files import read_text
 from remote_tune.workloads.attention import Attention
-from remote_tune.workloads.base import ACTIVATIONS, DTYPES, Shape, Workload
+from remote_tune.workloads.base import ACTIVATIONS, DTYPES, HALF_SUMS, Shape, Workload
 from remote_tune.workloads.conv2d import WEIGHT_LAYOUTS, Conv2d
 from remote_tune.workloads.matmul import Matmul
 
@@ -56,6 +56,17 @@ def _choice(names: Collection[str], aliases: Mapping[str, Any] = {}) -> Reader:
     return read
 
 
+def _number(kind: Reader, form: str) -> Reader:
+    def read(text: str) -> Any:
+        try:
+            return kind(text)
+        except ValueError:
+            raise UsageError(f"should be {form}") from None
+
+    return read
+
+
+_SHORT_TYPES = {f"fp{bits}": f"float{bits}" for bits in (16, 32, 64)}
 _NOTHING = {"none": "", "no": ""}
 _FLAG = _choice(
     ("yes", "no"), {"yes": True, "true": True, "1": True, "no": False, "false": False, "0": False}
@@ -64,7 +75,11 @@ _TAIL: dict[str, Reader] = {
     "bias": _FLAG,
     "residual": _FLAG,
     "activation": _choice(ACTIVATIONS),
-    "dtype": _choice(DTYPES, {f"fp{dtype[5:]}": dtype for dtype in DTYPES}),
+    "dtype": _choice(DTYPES, _SHORT_TYPES),
+    "sum": _choice(HALF_SUMS, _SHORT_TYPES),
+    "scale": _number(float, "a number such as 0.004"),
+    "zero": _number(int, "a whole number"),
+    "symmetric": _FLAG,
 }
 # Each operator's class, its options with the two required ones first, and an example.
 OPERATORS: dict[str, tuple[Callable[..., Workload], dict[str, Reader], str]] = {

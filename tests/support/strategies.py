@@ -1,6 +1,7 @@
 """Random workloads, and NumPy answers written apart from the product's own."""
 
 import itertools
+import operator
 import os
 
 import numpy as np
@@ -15,6 +16,13 @@ SCALE = int(os.environ.get("PROPERTY_SCALE", "1"))
 
 
 def tails(dtypes):
+    if list(dtypes) == ["int8"]:
+        whole = {
+            "scale": st.sampled_from([0.0, 0.004, 0.0003]),
+            "zero": st.sampled_from([0, -128, 127, 9]),
+            "symmetric": st.booleans(),
+        }
+        return st.builds(operator.or_, tails(["int8", "int8"]), st.fixed_dictionaries(whole))
     return st.fixed_dictionaries(
         {
             "bias": st.booleans(),
@@ -71,22 +79,27 @@ def matmuls(draw, dtypes=("float32",), kind=None):
 @st.composite
 def attentions(draw):
     batch = draw(st.sampled_from([(), (3,), (2, 2)]))
-    queries, keys, width, value_width = (draw(st.integers(1, 40)) for _ in range(4))
-    return Attention((*batch, queries, width), (*batch, keys, width), (*batch, keys, value_width))
-
-
-def suits(name, kind):
-    """Whether a template serves that kind of device."""
-    return {"attention": "cpu", "staged": "opencl"}.get(name, kind) == kind
+    queries, keys, width, values = (draw(st.integers(1, 45)) for _ in range(4))
+    return Attention((*batch, queries, width), (*batch, keys, width), (*batch, keys, values))
 
 
 def for_template(name, dtypes=("float32",)):
     if name in ("attention", "staged"):
         return attentions()
+    if name == "integer":
+        return st.one_of(convolutions(["int8"]), matmuls(["int8"]))
+    if name == "integer_depthwise":
+        return convolutions(["int8"], "depthwise").filter(lambda conv: conv.groups > 1)
     if name in ("matmul", "dot"):
         return matmuls(dtypes, name)
     kind = {"direct": "any"}.get(name, name.rstrip("24"))
     return convolutions([d for d in dtypes if kind != "winograd" or d != "float16"], kind)
+
+
+def suits(name, kind):
+    """Whether a template serves that kind of device."""
+    kinds = {"attention": "cpu", "staged": "opencl", "integer_depthwise": "cpu"}
+    return kinds.get(name, kind) == kind
 
 
 def draw_candidate(data, name, target, dtypes=None):
@@ -100,15 +113,21 @@ def draw_candidate(data, name, target, dtypes=None):
 def plain_answer(workload, inputs):
     x = {name: values.astype(np.float64) for name, values in inputs.items()}
     if isinstance(workload, Attention):
-        scores = np.einsum("...qc,...kc->...qk", x["query"], x["key"]) / workload.query[-1] ** 0.5
-        return np.exp(scores) @ x["value"] / np.exp(scores).sum(-1, keepdims=True)
+        weights = np.exp(
+            np.einsum("...qd,...kd->...qk", x["query"], x["key"]) / x["key"].shape[-1] ** 0.5
+        )
+        return np.einsum("...qk,...kd->...qd", weights / weights.sum(-1)[..., None], x["value"])
+    x["a" if "a" in x else "input"] -= workload.zero
     if isinstance(workload, Matmul):
         a, b = (x[n].swapaxes(-1, -2) if n in workload.transpose else x[n] for n in "ab")
         product = a @ b
         out = (product + x.get("bias", np.zeros(1))).reshape(np.shape(product))
     else:
         out = _plain_convolution(workload, x)
+    if workload.scale:
+        out = np.clip(np.round(np.float32(out) * np.float32(workload.scale)), -128, 127)
     out = out + x.get("residual", 0)
+    out = np.clip(out, -128, 127) if workload.scale else out
     limits = {"none": (-np.inf, np.inf), "relu": (0, np.inf), "relu6": (0, 6)}
     return np.clip(out, *limits[workload.activation])
 
@@ -134,13 +153,13 @@ def _plain_convolution(conv, x):
     return np.einsum(f"nchw->{conv.layout}", out)
 
 
-def run_candidate(session, candidate, **options):
+def run_candidate(session, candidate, inputs=None, **options):
     """Run it on a board and hold its output against the plain answer."""
     workload = candidate.workload
-    inputs = workload.sample_inputs()
+    inputs = inputs or workload.sample_inputs()
     done = session.execute(candidate.build(), inputs, samples=1, **options)
     assert done.outcome == "ok", f"{workload} {candidate.config}: {done.message}"
-    tolerance = {"float16": 2e-3, "float32": 2e-4, "float64": 1e-11}[workload.dtype]
+    tolerance = {"float16": 2e-3, "float32": 2e-4, "float64": 1e-11, "int8": 0}[workload.dtype]
     np.testing.assert_allclose(
         done.outputs["output"],
         plain_answer(workload, inputs),

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from remote_tune.compiler.cpu.approximations import EXPANSIONS
+from remote_tune.compiler.cpu.intrinsics import requantized
 from remote_tune.devices.device import CpuInfo
 from remote_tune.expressions.functions import ELEMENTARY, is_float
 from remote_tune.expressions.nodes import COMPARISONS, INDEX, Expr, Node, constant, terms_of
@@ -159,6 +160,8 @@ class Instructions:
             return self.emit(f"select {', '.join(map(self.typed, args))}")
         if op == "call":
             return self.call(node.value, kind, [*map(self.typed, args)])
+        if op == "requantize":
+            return self.value(requantized(node, self.cpu.arch))
         if op in EXPANSIONS and node.dtype == "float32":
             return self.value(EXPANSIONS[op](args[0]))
         if op in ELEMENTARY:
@@ -170,8 +173,9 @@ class Instructions:
     def _load(self, node: Node) -> str:
         name, stored = node.value.name, node.dtype.replace("bool", "uint8")
         pointer, kind = self.address(name, node.dtype, node.args[0]), self.type(stored, node.lanes)
-        mark = ", !invariant.load !1" * self.pointers[name][1]
-        value = self.emit(f"load {kind}, ptr {pointer}, align {np.dtype(stored).itemsize}{mark}")
+        mark = ", !invariant.load !1" * (self.pointers[name][1] and not node.value.is_repeated)
+        load = "load volatile" if node.value.is_repeated else "load"
+        value = self.emit(f"{load} {kind}, ptr {pointer}, align {np.dtype(stored).itemsize}{mark}")
         return (
             self.emit(f"icmp ne {kind} {value}, zeroinitializer") if stored != node.dtype else value
         )

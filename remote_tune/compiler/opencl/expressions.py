@@ -7,6 +7,7 @@ import numpy as np
 
 from remote_tune.expressions.functions import is_float
 from remote_tune.expressions.nodes import INDEX, Node, terms_of
+from remote_tune.expressions.requantizing import plainly
 
 TYPES = {
     "float16": "half",
@@ -164,6 +165,8 @@ def _plain(node: Node, operand: Operand) -> Text:
         return f"({kind})({'-' * negated}{operand(args[0], ATOM if negated else CHOICE)})", UNARY
     if op in ("shuffle", "cast"):
         return (_shuffle if op == "shuffle" else _cast)(node, operand)
+    if op == "requantize":
+        return text_of(plainly(node), operand)
     if op == "select":
         return _select(args[0], args[1], args[2], operand)
     if op in INFIX:

@@ -9,7 +9,7 @@ from remote_tune.expressions.nodes import Expr
 from remote_tune.schedules import contraction
 from remote_tune.schedules.bounds import bound_tiles, ceil_div, divisors
 from remote_tune.schedules.contraction import Contraction, Offsets, Panel, RowRun, Tile, volume
-from remote_tune.schedules.cpu_cost import cycles
+from remote_tune.schedules.contraction.cpu_cost import cycles
 from remote_tune.schedules.epilogue import Epilogue
 from remote_tune.schedules.limits import Limits
 from remote_tune.schedules.microkernels import MicroKernel
@@ -164,6 +164,9 @@ class _Block:
     def emit(self, batch: Expr, a: Tensor, b: Tensor, epilogue: Epilogue) -> None:
         k, c, parts = self.k, self.c, self.config["depth_blocks"]
         area = self.height * self.width
+        widened = (
+            1 if a.dtype == k.dtype or self.micro.arch != "aarch64" else self.lanes
+        )  # halves convert by vectors
         partial = (
             k.private("partial", self.most_tiles * self.most_panels * area) if parts > 1 else b
         )
@@ -198,7 +201,7 @@ class _Block:
                             else:
                                 self._move_sums(tile, partial, slot, save=False)
                         axes = depth if packs_here else self.depth
-                        tile.accumulate(a, runs, panel, axes, self.config["unroll"])
+                        tile.accumulate(a, runs, panel, axes, self.config["unroll"], widened)
                         for is_last in k.cases(part >= parts - 1):
                             if is_last:
                                 tile.finish(epilogue, c, here.out, here.bias, range(self.height))

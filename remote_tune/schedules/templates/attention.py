@@ -14,9 +14,17 @@ from remote_tune.expressions import rewriting
 from remote_tune.expressions.formulas import Formula, read, reduce
 from remote_tune.expressions.functions import exp
 from remote_tune.expressions.nodes import Expr, Node
-from remote_tune.schedules import contraction, cpu_cost, loops
+from remote_tune.schedules import contraction, loops
 from remote_tune.schedules.bounds import bound_tiles, ceil_div
-from remote_tune.schedules.contraction import Axis, Contraction, Panel, RowRun, Tile, opencl_tiles
+from remote_tune.schedules.contraction import (
+    Axis,
+    Contraction,
+    Panel,
+    RowRun,
+    Tile,
+    cpu_cost,
+    opencl_tiles,
+)
 from remote_tune.schedules.contraction.tiled import add_prior
 from remote_tune.schedules.epilogue import Epilogue
 from remote_tune.schedules.limits import Limits

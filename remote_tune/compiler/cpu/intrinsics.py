@@ -1,0 +1,72 @@
+"""The integer instructions that LLVM does not find by itself, and narrowing to bytes."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from remote_tune.expressions.formulas import clamp
+from remote_tune.expressions.functions import maximum, minimum
+from remote_tune.expressions.nodes import Expr, Node, make
+from remote_tune.expressions.requantizing import SMALL
+
+ROUNDER = 3 << 22  # adding it rounds a float to a whole number, and leaves that in its low bits
+
+Pair = tuple[Node, Node]
+Instruction = Callable[..., Expr]  # a vector of sums, then pairs of vectors to multiply
+
+
+def call(name: str, dtype: str, lanes: int, *args: Node) -> Node:
+    return make("call", dtype, lanes, args, f"llvm.{name}")
+
+
+def reinterpreted(x: Node, dtype: str) -> Node:
+    lanes = x.lanes * np.dtype(x.dtype).itemsize // np.dtype(dtype).itemsize
+    return x if x.dtype == dtype else make("bitcast", dtype, lanes, (x,), dtype)
+
+
+def accumulating(name: str) -> Instruction:
+    """For an instruction that takes the sums and two vectors of bytes."""
+    return lambda total, pair: call(name, "int32", total.lanes, total, *pair)
+
+
+def multiply_add_pairs(name: str) -> Instruction:
+    """x86 multiplies 16-bit neighbours into 32 bits. Its form for bytes would saturate."""
+    return lambda total, pair: (
+        total + call(name, "int32", total.lanes, *(x.astype("int16") for x in pair))
+    )
+
+
+def _products(*pairs: Pair) -> Node:
+    """Two fit 16 bits, unless both are -128 times -128."""
+    return sum(a.astype("int16") * b.astype("int16") for a, b in pairs)  # type: ignore[return-value]
+
+
+def widening_a64(total: Node, *pairs: Pair) -> Expr:
+    return total + call("aarch64.neon.saddlp", "int32", total.lanes, _products(*pairs))
+
+
+def widening_a32(total: Node, *pairs: Pair) -> Expr:
+    return call("arm.neon.vpadals", "int32", total.lanes, total, _products(*pairs))
+
+
+def widening(total: Node, *pairs: Pair) -> Expr:
+    return total + _products(*pairs).astype("int32")
+
+
+def requantized(node: Node, arch: str) -> Expr:
+    """Narrowed by halves, where each step is one saturating instruction."""
+    (x,), steps, ends = node.args, node.value, np.iinfo(node.dtype)
+    if arch == "x86_64":  # too large a number would convert to the least
+        x = x if steps.is_small else minimum(x, SMALL)
+        whole = clamp(call("lrint", "int32", x.lanes, x), -(1 << 15), (1 << 15) - 1).astype("int16")
+    else:
+        x = x if steps.is_small else clamp(x, -SMALL, SMALL)
+        # The fence keeps the product's own rounding, which a fused multiply-add would skip.
+        fenced = call("arithmetic.fence", x.dtype, x.lanes, x)
+        whole = reinterpreted(fenced + ROUNDER, "int32").astype("int16")
+    if steps.zero:
+        zero = make("const", "int16", x.lanes, (), steps.zero)
+        whole = call("sadd.sat", "int16", x.lanes, whole, zero)
+    byte = clamp(whole, ends.min, ends.max).astype(node.dtype)
+    byte = maximum(byte, steps.low) if steps.low > ends.min else byte
+    return minimum(byte, steps.high) if steps.high < ends.max else byte

@@ -1,0 +1,1 @@
+"""Sums of int8 products, in int32."""
