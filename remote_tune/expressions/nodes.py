@@ -145,6 +145,8 @@ def cast(x: Expr, dtype: str) -> Expr:
         return known(constant(x.value, dtype, x.lanes))
     if x.op == "splat":
         return splat(cast(x.args[0], dtype), x.lanes)
+    if (x.dtype, dtype) == ("uint8", INDEX):
+        return make("cast", dtype, x.lanes, (x,), None, 0, 255)
     return apply("ne", x, 0) if dtype == "bool" else make("cast", dtype, x.lanes, (x,))
 
 

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -24,10 +25,24 @@ class Unsupported(Exception):
     """An operator cannot be built. The text says why, in words that follow its name."""
 
 
+@dataclass(frozen=True)
+class Quantized:
+    """What a float tensor was made from: (whole - zero) * scale."""
+
+    whole: Value
+    scale: Value
+    zero: Value
+
+    @property
+    def is_uniform(self) -> bool:
+        return math.prod(self.scale.shape) == math.prod(self.zero.shape) == 1
+
+
 class GraphBuilder:
     def __init__(self) -> None:
         self.operations: list[Operation] = []
         self.origin = Origin("", "")  # given to the operations that follow
+        self.quantized: dict[Value, Quantized] = {}
         self._numbers = itertools.count()
 
     def value(self, shape: Sequence[int], dtype: str) -> Value:

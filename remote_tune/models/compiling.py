@@ -44,7 +44,7 @@ def compile_model(model: Model, target: Target, choose: Choose) -> Compiled:
                 candidate, is_tuned = Candidates(layer.workload, target).exact_default, False
             own = limits_for(layer.workload, target)
             candidate.template.emit(
-                builder, layer.workload, own, candidate.config, places.operands(layer)
+                builder, layer.workload, own, candidate.config, places.operands(layer, own.dtype)
             )
             schedule = "tuned" if is_tuned else "default"
         elif isinstance(layer, Compute):

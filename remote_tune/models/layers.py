@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -29,8 +30,9 @@ class TunedLayer:
 
     @property
     def is_bare(self) -> bool:
-        """Whether it is a sum of products, with nothing folded into it yet."""
-        return isinstance(self.workload, Operator) and not self.workload.bias and not self.formula
+        """Whether it sums products of floats, with nothing folded into it yet."""
+        is_plain = isinstance(self.workload, Operator) and not self.workload.bias
+        return is_plain and self.workload.dtype != "int8" and not self.formula
 
     @cached_property
     def has_whole_weights(self) -> bool:
@@ -55,14 +57,16 @@ Layer = TunedLayer | Compute | Procedure
 
 
 def as_tuned(operation: Convolution | Product) -> TunedLayer:
-    x = operation
+    x, (left, right) = operation, operation.inputs
+    numbers: dict[str, Any] = {"dtype": left.dtype}
+    if left.dtype == "int8" and right.data is not None:
+        numbers["symmetric"] = bool(right.data.min() > -128)
     if isinstance(x, Convolution):
-        shapes, steps = (x.input.shape, x.weight.shape), (x.stride, x.pad, x.dilation, x.groups)
-        workload = Conv2d(*shapes, *steps, "nhwc", dtype=x.output.dtype)
-        return TunedLayer(x.origins, x.output, workload, {"input": x.input, "weight": x.weight})
-    constant = "" if x.b.data is None else "b"
-    product = Matmul(x.a.shape, x.b.shape, "", constant, dtype=x.output.dtype)
-    return TunedLayer(x.origins, x.output, product, {"a": x.a, "b": x.b})
+        steps = x.stride, x.pad, x.dilation, x.groups
+        conv = Conv2d(left.shape, right.shape, *steps, "nhwc", zero=x.zero, **numbers)
+        return TunedLayer(x.origins, x.output, conv, {"input": left, "weight": right})
+    product = Matmul(left.shape, right.shape, "", "" if right.data is None else "b", **numbers)
+    return TunedLayer(x.origins, x.output, product, {"a": left, "b": right})
 
 
 def describe(layer: Layer) -> str:

@@ -14,6 +14,7 @@ from remote_tune.models.graph import Graph, Pass
 from remote_tune.models.layers import Layer, TunedLayer, as_tuned
 from remote_tune.models.operations import Compute, Convolution, Product, Value
 from remote_tune.models.passes import PASSES
+from remote_tune.models.passes.precision import halved
 from remote_tune.program.program import Buffer, Role
 from remote_tune.workloads.attention import Attention
 from remote_tune.workloads.base import Array, Operator, random_values
@@ -26,6 +27,7 @@ class Model:
     path: Path
     imported: Imported = field(repr=False)
     is_halved: bool = False  # whether its float32 workloads were converted to float16
+    sum: str = ""  # the type of their sums; if empty, the device's default
     passes: tuple[Pass, ...] = field(default=PASSES, repr=False)
 
     def __str__(self) -> str:
@@ -42,7 +44,7 @@ class Model:
     @property
     def original(self) -> "Model | None":
         """Before a conversion to float16."""
-        return dataclasses.replace(self, is_halved=False) if self.is_halved else None
+        return dataclasses.replace(self, is_halved=False, sum="") if self.is_halved else None
 
     @property
     def inputs(self) -> dict[str, Value]:
@@ -72,7 +74,7 @@ class Model:
         graph = Graph.of(layers, self.outputs.values())
         for rewrite in self.passes:
             graph = rewrite(graph)
-        return tuple(map(_halved, graph.layers)) if self.is_halved else graph.layers
+        return tuple(halved(x, self.sum) for x in graph.layers) if self.is_halved else graph.layers
 
     @property
     def workloads(self) -> list[Operator | Attention]:
@@ -106,12 +108,3 @@ class Model:
                 top = 256 if tensor.dtype in ("int8", "uint8") else 2
                 inputs[tensor.name] = rng.integers(0, top, tensor.shape).astype(tensor.dtype)
         return inputs
-
-
-def _halved(layer: Layer) -> Layer:
-    """Other layers stay in float32: they cost little, and a softmax needs the range."""
-    if not isinstance(layer, TunedLayer) or not isinstance(layer.workload, Operator):
-        return layer
-    if layer.workload.dtype != "float32" or layer.has_whole_weights:
-        return layer
-    return dataclasses.replace(layer, workload=dataclasses.replace(layer.workload, dtype="float16"))

@@ -63,7 +63,7 @@ class Compute:
 
 @dataclass(frozen=True, eq=False)
 class Convolution:
-    """Floats in NHWC, and constant weights in HWIO."""
+    """NHWC, with constant weights in HWIO. Floats; or int8, which is summed in int32."""
 
     origins: tuple[Origin, ...]
     output: Value
@@ -73,6 +73,7 @@ class Convolution:
     pad: tuple[int, int, int, int]  # top, left, bottom, right
     dilation: tuple[int, int]
     groups: int
+    zero: int = 0  # of an int8 input
 
     @property
     def inputs(self) -> list[Value]:
@@ -85,7 +86,7 @@ class Convolution:
 
 @dataclass(frozen=True, eq=False)
 class Product:
-    """Matrices of floats, in batches that broadcast. Each operand has at least two axes."""
+    """Matrices of floats or int8, in batches that broadcast. Each operand has at least two axes."""
 
     origins: tuple[Origin, ...]
     output: Value

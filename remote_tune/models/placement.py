@@ -7,11 +7,13 @@ wherever the layers on both sides can use the strides that this gives.
 import math
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from remote_tune.compiler.builder import ProgramBuilder
 from remote_tune.compiler.tensor import Tensor
 from remote_tune.expressions import rewriting
 from remote_tune.expressions.formulas import Formula, Shape, axes_of, dense_strides, ravel, read
-from remote_tune.expressions.nodes import Expr, Node, cast, constant, make, terms_of
+from remote_tune.expressions.nodes import INDEX, Expr, Node, cast, constant, make, terms_of
 from remote_tune.expressions.regions import Box
 from remote_tune.models.graph import Graph
 from remote_tune.models.layers import Layer, TunedLayer
@@ -20,6 +22,9 @@ from remote_tune.models.operations import Compute, Procedure, Value
 from remote_tune.schedules.template import Tensors
 from remote_tune.workloads.attention import Attention
 from remote_tune.workloads.conv2d import Conv2d
+
+SINGLES = ("float16", "float32")
+MAX_HALF_CONSTANT = 1e3
 
 
 class Placement:
@@ -47,20 +52,22 @@ class Placement:
         done = sum(math.prod(shape) for _, shape in self.written.get(layer, ()))
         return done < sum(math.prod(output.shape) for output in layer.outputs)
 
-    def operands(self, layer: TunedLayer) -> Tensors:
+    def operands(self, layer: TunedLayer, summed: str) -> Tensors:
         values = {**layer.operands, "output": layer.output}
         tensors = {name: self[value].named(name) for name, value in values.items()}
         if layer.formula is None or layer.sums is None:
             return Tensors(tensors)
-        dtype = layer.sums.dtype.replace("float16", "float32")
+        is_half = summed == "float16" and _is_safe_in_half(layer.formula)
+        real = "float16" if is_half else "float32"
+        dtype = real if layer.sums.dtype in SINGLES else layer.sums.dtype
         sums = self._tensors[layer.sums] = Tensor.dense("sums", "sums", dtype, layer.sums.shape)
-        return Tensors(tensors | {"sums": sums}, self.formula(layer.formula))
+        return Tensors(tensors | {"sums": sums}, self.formula(layer.formula, real))
 
-    def formula(self, formula: Formula) -> Formula:
-        """Reading Tensors, and with halves widened: few devices have their functions."""
+    def formula(self, formula: Formula, real: str = "float32") -> Formula:
+        """Reading Tensors, and computing in one type: few devices have functions of halves."""
 
         def rule(node: Node) -> Expr:
-            wide = node.dtype.replace("float16", "float32")
+            wide = real if node.dtype in SINGLES else node.dtype
             if node.op == "read":
                 return cast(read(self[node.value], node.args), wide)
             if node.op == "const":
@@ -72,11 +79,16 @@ class Placement:
         return formula.with_body(rewriting.rewrite(formula.body, rule))
 
     def _stored(self, value: Value) -> str:
-        """What a layer in half precision gives is kept in half."""
-        writer = self._graph.writers[value]
-        is_half = isinstance(writer, TunedLayer) and writer.workload.dtype == "float16"
-        is_free = not any(isinstance(x, Procedure) for x in self._graph.readers[value])
-        return "float16" if is_half and is_free and value.dtype == "float32" else value.dtype
+        """What a layer in half precision gives, or takes, is kept in half."""
+        readers = self._graph.readers[value]
+        views = (x.output for x in readers if isinstance(x, Compute) and x.formula.as_view())
+        takers = [*readers, *(x for view in views for x in self._graph.readers[view])]
+        ends = [self._graph.writers[value], *takers]
+        if value.dtype != "float32" or any(isinstance(x, Procedure) for x in ends):
+            return value.dtype
+        halves = [x for x in ends if isinstance(x, TunedLayer) and x.workload.dtype == "float16"]
+        others = (x.formula.sources if x.formula else [] for x in halves)
+        return "float16" if any(value not in extras for extras in others) else value.dtype
 
     def _gather_into(self, layer: Compute) -> None:
         """Have the writers of what a formula only moves write it in its place."""
@@ -105,6 +117,18 @@ class Placement:
 
     def _suits(self, value: Value, tensor: Tensor) -> bool:
         return all(_can_use(reader, value, tensor) for reader in self._graph.readers[value])
+
+
+def _is_safe_in_half(formula: Formula) -> bool:
+    """A few sums, products and limits, as most activations are."""
+    parts = [node for node in rewriting.walk(formula.body) if node.dtype != INDEX]
+    is_plain = all(
+        x.op in ("read", "const", "add", "sub", "mul", "min", "max", "select", "lt", "and")
+        for x in parts
+    )
+    constants = (abs(x.value) for x in parts if x.op == "const")
+    tables = (np.abs(x.data).max() for x in formula.sources if x.data is not None)
+    return is_plain and max([0, *constants, *tables]) <= MAX_HALF_CONSTANT
 
 
 def _moved_whole(formula: Formula) -> Iterator[tuple[Value, Sequence[Expr], Box]]:

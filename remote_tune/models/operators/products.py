@@ -13,6 +13,7 @@ from remote_tune.expressions.nodes import Expr, Node, cast, select
 from remote_tune.models.building import GraphBuilder, Unsupported, broadcast_shape
 from remote_tune.models.operations import Convolution, Product, Value
 from remote_tune.models.operators import shapes, windows
+from remote_tune.models.operators.integers import Factors
 from remote_tune.models.operators.reductions import widened
 from remote_tune.models.operators.windows import Slide
 from remote_tune.workloads.matmul import MAX_AXES
@@ -30,6 +31,14 @@ def matmul(g: GraphBuilder, a: Value, b: Value) -> Value:
         kept = (*result.shape[:-2], *a.shape[-2:-1], *b.shape[-1:] * (b.rank > 1))
         return shapes.reshape(g, result, kept)
     shape = (*broadcast_shape(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+    if b.rank == 2 and len(shape) <= MAX_AXES and (factors := Factors.of(g, a, b)):
+
+        def multiply(weights: Value) -> Value:
+            sums = g.value((*shape[:-1], weights.shape[-1]), "int32")
+            g.operations.append(Product((g.origin,), sums, factors.input, weights))
+            return sums
+
+        return factors.product(g, multiply, 1, False)
     if is_float(a.dtype) and len(shape) <= MAX_AXES and 0 not in (*a.shape, *b.shape):
         g.operations.append(Product((g.origin,), output := g.value(shape, a.dtype), a, b))
         return output
@@ -58,12 +67,31 @@ def convolve(
         return _summed(g, x, weight, slides, groups, shape)
     if len(slides) == 1:
         flat = shapes.reshape(g, x, (x.shape[0], 1, *x.shape[1:]))
-        rows = convolve(g, flat, g.constant(weight.data[None]), [Slide(1), *slides], groups)
-        return shapes.reshape(g, rows, shape)
-    (down, across), output = slides, g.value(shape, x.dtype)
+        taps = shapes.reshape(g, weight, (1, *weight.shape))
+        return shapes.reshape(g, convolve(g, flat, taps, [Slide(1), *slides], groups), shape)
+    if (factors := Factors.of(g, x, weight)) is None:
+        return _convolution(g, x, weight, slides, groups, 0)
+    whole, zero, borders = factors.input, 0, [(slide.before, slide.after) for slide in slides]
+    if factors.zero.data is None:
+        whole = shapes.pad(g, whole, [(0, 0), *borders, (0, 0)], fill=g.cast(factors.zero, "int8"))
+        slides = [dataclasses.replace(slide, before=0, after=0) for slide in slides]
+    elif any(map(any, borders)):
+        zero = int(factors.zero.data)
+    return factors.product(
+        g, lambda w: _convolution(g, whole, w, slides, groups, zero), groups, bool(zero)
+    )
+
+
+def _convolution(
+    g: GraphBuilder, x: Value, weight: Value, slides: Sequence[Slide], groups: int, zero: int
+) -> Value:
+    down, across = slides
+    shape = (x.shape[0], *windows.counts(slides, x), weight.shape[-1])
+    output = g.value(shape, x.dtype.replace("int8", "int32"))
     stride, dilation = (down.stride, across.stride), (down.dilation, across.dilation)
     pad = (down.before, across.before, down.after, across.after)
-    g.operations.append(Convolution((g.origin,), output, x, weight, stride, pad, dilation, groups))
+    steps = stride, pad, dilation, groups
+    g.operations.append(Convolution((g.origin,), output, x, weight, *steps, zero))
     return output
 
 

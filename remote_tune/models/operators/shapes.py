@@ -1,17 +1,26 @@
 """Operators that only move elements. Most end as index arithmetic in whatever reads them."""
 
+import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from remote_tune.expressions.formulas import clamp, ravel, unravel, within
 from remote_tune.expressions.nodes import INDEX, Expr, apply, constant, select
-from remote_tune.models.building import GraphBuilder, Unsupported, broadcast_shape, element
+from remote_tune.models.building import (
+    GraphBuilder,
+    Quantized,
+    Unsupported,
+    broadcast_shape,
+    element,
+)
 from remote_tune.models.operations import Value
 
 MAX_JOINED = 32  # more parts are joined in groups: a kernel takes only so many arguments
+
+Move = Callable[[GraphBuilder, Value, Sequence[int]], Value]
 
 
 def axis_of(axis: int, rank: int) -> int:
@@ -24,6 +33,26 @@ def replaced(items: Sequence[Expr], axis: int, item: Expr) -> tuple[Expr, ...]:
     return (*items[:axis], item, *items[axis + 1 :])
 
 
+def _keeping_wholes(move: Move) -> Move:
+    """The whole numbers behind a dequantised tensor move with it."""
+
+    @functools.wraps(move)
+    def moved(g: GraphBuilder, x: Value, how: Sequence[int]) -> Value:
+        def parameter(part: Value) -> Value:
+            if math.prod(part.shape) == 1:
+                return reshape(g, part, ())
+            return move(g, g.constant(np.broadcast_to(np.asarray(part.data), x.shape)), how)
+
+        result, known = move(g, x, how), g.quantized.get(x)
+        if known and result is not x and (known.is_uniform or x.data is not None):
+            parts = move(g, known.whole, how), parameter(known.scale), parameter(known.zero)
+            g.quantized[result] = Quantized(*parts)
+        return result
+
+    return moved
+
+
+@_keeping_wholes
 def reshape(g: GraphBuilder, x: Value, shape: Sequence[int]) -> Value:
     """One size may be -1."""
     size, rest = math.prod(x.shape), math.prod(int(n) for n in shape if n != -1)
@@ -35,6 +64,7 @@ def reshape(g: GraphBuilder, x: Value, shape: Sequence[int]) -> Value:
     return g.compute(sizes, lambda *i: x.at(*unravel(ravel(i, sizes), x.shape)))
 
 
+@_keeping_wholes
 def transpose(g: GraphBuilder, x: Value, order: Sequence[int]) -> Value:
     order = [axis_of(axis, x.rank) for axis in order]
     if sorted(order) != list(range(x.rank)):

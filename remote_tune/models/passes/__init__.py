@@ -3,23 +3,30 @@
 from remote_tune.models.graph import Pass
 from remote_tune.models.passes.attention import fuse_attention
 from remote_tune.models.passes.epilogues import fuse_epilogues
-from remote_tune.models.passes.fusion import fuse_chains, fuse_formulas
+from remote_tune.models.passes.fusion import fuse_chains, fuse_formulas, fuse_real_chains
 from remote_tune.models.passes.layouts import choose_layouts
+from remote_tune.models.passes.multipliers import fold_multipliers
 from remote_tune.models.passes.operands import fold_padding, fold_transposes
 from remote_tune.models.passes.reciprocals import share_reciprocals
 from remote_tune.models.passes.repeats import merge_repeats
+from remote_tune.models.passes.requantizing import simplify_rounding
 from remote_tune.models.passes.scales import fold_scales
+from remote_tune.models.passes.tables import tabulate
 
 PASSES: tuple[Pass, ...] = (
     choose_layouts,
     merge_repeats,
     fold_scales,
+    fuse_real_chains,
+    tabulate,
     fuse_chains,
+    simplify_rounding,
     fuse_attention,
     choose_layouts,  # fusing leaves new views
     fold_padding,
     fold_transposes,
     fuse_epilogues,
+    fold_multipliers,
     fuse_formulas,
     share_reciprocals,
 )

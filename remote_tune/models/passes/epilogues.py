@@ -4,7 +4,7 @@ import dataclasses
 
 from remote_tune.expressions import rewriting
 from remote_tune.expressions.formulas import Formula
-from remote_tune.expressions.nodes import INDEX, Node
+from remote_tune.expressions.nodes import Node
 from remote_tune.models.graph import Graph
 from remote_tune.models.layers import Layer, TunedLayer
 from remote_tune.models.operations import Compute, Value
@@ -43,18 +43,19 @@ def fuse_epilogues(graph: Graph) -> Graph:
 
 def _suits(formula: Formula, sums: Value) -> bool:
     parts = list(rewriting.walk(formula.body))
-    indices = (node for node in parts if node.op == "cast" and node.dtype == INDEX)
     return (
         inlining.follows(formula, sums)
         and not formula.reductions
         and not inlining.is_rearrangement(formula)
-        and sums not in rewriting.sources(*indices)
+        and not inlining.is_index(formula, sums)
         and sum(map(weight, parts)) <= MAX_OPERATIONS
     )
 
 
 def _named_parts(workload: Operator, formula: Formula, node: Node) -> Operator:
     """The workload says as much of the epilogue as it has words for, and is tuned with that."""
+    if workload.dtype == "int8":
+        return workload
     parts = list(rewriting.walk(formula.body))
 
     def after(node: Node, op: str) -> tuple[Node, Node] | None:

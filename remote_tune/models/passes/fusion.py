@@ -7,10 +7,18 @@ from collections.abc import Callable, Iterable
 from remote_tune.expressions import rewriting
 from remote_tune.expressions.formulas import Formula
 from remote_tune.expressions.nodes import INDEX, Node, terms_of
+from remote_tune.expressions.requantizing import BYTES
 from remote_tune.models.graph import Graph
-from remote_tune.models.layers import Layer
+from remote_tune.models.layers import Layer, TunedLayer
 from remote_tune.models.operations import Compute, Value
-from remote_tune.models.passes.inlining import follows, inlined, is_rearrangement, joined, reads_of
+from remote_tune.models.passes.inlining import (
+    follows,
+    inlined,
+    is_index,
+    is_rearrangement,
+    joined,
+    reads_of,
+)
 from remote_tune.schedules.loops import weight
 
 MAX_NODES, MAX_SOURCES = 300, 32  # of a kernel; a larger one compiles slowly, and spills
@@ -22,10 +30,30 @@ Test = Callable[[Compute, Formula], bool]
 def fuse_chains(graph: Graph) -> Graph:
     """Only element-wise chains, which can then become a tuned layer's epilogue as a whole."""
 
+    def has_sums(formula: Formula) -> bool:
+        return any(
+            x.dtype == "int32" and isinstance(graph.writers.get(x), TunedLayer)
+            for x in formula.sources
+        )
+
     def is_link(producer: Compute, reader: Formula) -> bool:
-        return not reader.reductions and follows(reader, producer.output)
+        """Of two int8 layers that meet, one stores its bytes, and not its sums."""
+        is_second = (
+            producer.output.dtype in BYTES and has_sums(producer.formula) and has_sums(reader)
+        )
+        return not is_second and _is_link(producer, reader)
 
     return _fused(graph, is_link)
+
+
+def fuse_real_chains(graph: Graph) -> Graph:
+    """As `fuse_chains`, but never across bytes, so that each function of bytes stands alone."""
+    return _fused(graph, lambda x, reader: x.output.dtype not in BYTES and _is_link(x, reader))
+
+
+def _is_link(producer: Compute, reader: Formula) -> bool:
+    is_lookup = is_index(reader, producer.output)
+    return not reader.reductions and not is_lookup and follows(reader, producer.output)
 
 
 def fuse_formulas(graph: Graph) -> Graph:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from remote_tune.expressions import rewriting
 from remote_tune.expressions.formulas import Formula, ravel, unravel
-from remote_tune.expressions.nodes import Expr, Node
+from remote_tune.expressions.nodes import INDEX, Expr, Node
 from remote_tune.models.operations import Compute, Origin, Value
 
 
@@ -69,3 +69,9 @@ def transposed(formula: Formula) -> Formula:
     """Each matrix of a batch."""
     *batch, rows, columns = range(len(formula.shape))
     return formula.permuted([*batch, columns, rows])
+
+
+def is_index(formula: Formula, value: Value) -> bool:
+    """Whether a tensor's elements say where another is read."""
+    parts = rewriting.walk(formula.body)
+    return value in rewriting.sources(*(x for x in parts if x.op == "cast" and x.dtype == INDEX))

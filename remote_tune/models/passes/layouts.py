@@ -9,6 +9,7 @@ import math
 from remote_tune.expressions import rewriting
 from remote_tune.expressions.formulas import Formula
 from remote_tune.expressions.nodes import Node, terms_of
+from remote_tune.expressions.requantizing import BYTES
 from remote_tune.models.graph import Graph
 from remote_tune.models.layers import Layer
 from remote_tune.models.operations import Compute, Origin, Value
@@ -25,15 +26,25 @@ def choose_layouts(graph: Graph) -> Graph:
             continue
         own = joined(*(origins.get(value, ()) for value in layer.inputs), layer.origins)
         formula = inlined(layer.formula, views)
-        if not is_rearrangement(formula) and (order := _order(formula)) != sorted(order):
+        if not _is_free(formula) and (order := _order(formula)) != sorted(order):
             moved = formula.permuted(order)
             layers.append(Compute(own, stored := like(layer.output, moved.shape), moved))
             back = [order.index(axis) for axis in range(len(order))]
             formula, own = Formula.of(stored.shape, stored.at).permuted(back), ()
-        if is_rearrangement(formula):
+        if _is_free(formula):
             views[layer.output], origins[layer.output] = formula, own
         layers.append(Compute(own, layer.output, formula))
     return graph.with_layers(layers)
+
+
+def _is_free(formula: Formula) -> bool:
+    """Dequantising counts: to do it again in each reader is cheaper than to store floats."""
+    node = formula.body
+    if node.dtype == "float32" and not is_rearrangement(formula):
+        while node.op in ("mul", "sub", "cast") and all(x.op == "const" for x in node.args[1:]):
+            node = node.args[0]
+        return node.dtype in BYTES and is_rearrangement(Formula(formula.shape, node))
+    return is_rearrangement(formula)
 
 
 def _order(formula: Formula) -> list[int]:

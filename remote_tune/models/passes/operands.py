@@ -19,6 +19,8 @@ def fold_padding(graph: Graph) -> Graph:
     for layer in graph.layers:
         if not isinstance(layer, TunedLayer) or not isinstance(conv := layer.workload, Conv2d):
             continue
+        if conv.dtype == "int8":  # it pads with its zero point, and into a copy anyway
+            continue
         padded = layer.operands["input"]
         writer = graph.writers.get(padded)
         if not isinstance(writer, Compute) or not (found := _unpadded(writer.formula)):

@@ -10,7 +10,7 @@ from remote_tune.models.graph import Graph
 from remote_tune.models.operations import Procedure
 
 # The last bit of a quotient can move any of these a whole step.
-STEPS = ("rint", "round", "floor", "ceil", "trunc", "eq", "ne", "fmod")
+STEPS = ("rint", "round", "floor", "ceil", "trunc", "eq", "ne", "fmod", "requantize")
 SAFE_DIVISORS = (1e-30, 1e30)
 
 

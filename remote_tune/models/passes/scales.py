@@ -23,40 +23,13 @@ def fold_scales(graph: Graph) -> Graph:
     return graph.replacing(new)
 
 
-class _Folding:
-    def __init__(self, layer: TunedLayer) -> None:
-        assert isinstance(layer.workload, Operator)
-        self._layer, self._workload = layer, layer.workload
-        self._name = layer.workload.operands[1].name
-        self._scale, self._bias = np.ones(layer.output.shape[-1]), np.zeros(layer.output.shape[-1])
-        self._weights = layer.operands[self._name].data
-        self._may_scale = self._weights is not None and not layer.has_whole_weights
+class ChannelScales:
+    """A scale and then a shift for each channel, gathered from formulas."""
 
-    def follow(self, graph: Graph, new: dict[Layer, list[Layer]]) -> None:
-        layer, value, origins = self._layer, self._layer.output, self._layer.origins
-        output = like(value, value.shape)
-        while isinstance(reader := graph.only_reader(value), Compute) and reader not in new:
-            if reader.formula.reductions or not follows(reader.formula, value):
-                break
-            formula = reshaped(reader.formula, output.shape)
-            if len(reads := reads_of(formula, value)) != 1:
-                break
-            if (last := self._peel(formula, reads[0])) is formula.body:
-                new[reader], value = [reshaping(reader.output, output)], reader.output
-                origins = joined(origins, reader.origins)
-                continue
-            if last is not reads[0]:
-                rest = rewriting.replace(formula.body, {last: output.at(*formula.axes)})
-                formula = reshaped(formula.with_body(rest), reader.output.shape)
-                new[reader] = [dataclasses.replace(reader, formula=formula)]
-            break
-        folded = dataclasses.replace(self._folded(), output=output, origins=origins)
-        is_changed = value is not layer.output or self._bias.any() or (self._scale != 1).any()
-        new[layer] = [folded if is_changed else layer]
-        if is_changed and layer.output is value and reader not in new:
-            new[layer].append(reshaping(value, output))
+    def __init__(self, channels: int, may_scale: bool) -> None:
+        self.scale, self.bias, self._may_scale = np.ones(channels), np.zeros(channels), may_scale
 
-    def _peel(self, formula: Formula, node: Node) -> Node:
+    def peel(self, formula: Formula, node: Node) -> Node:
         """The outermost part that is only a scale and a shift of the sums."""
         parts = list(rewriting.walk(formula.body))
         while len(users := [x for x in parts if node in x.args]) == 1:
@@ -76,19 +49,53 @@ class _Folding:
         if not np.isfinite(values).all() or (op in ("mul", "div") and not self._may_scale):
             return False
         if op in ("add", "sub"):
-            self._bias = self._bias + values
+            self.bias = self.bias + values
         else:
-            self._scale, self._bias = self._scale * values, self._bias * values
+            self.scale, self.bias = self.scale * values, self.bias * values
         return True
+
+
+class _Folding(ChannelScales):
+    def __init__(self, layer: TunedLayer) -> None:
+        assert isinstance(layer.workload, Operator)
+        self._layer, self._workload = layer, layer.workload
+        self._name = layer.workload.operands[1].name
+        self._weights = layer.operands[self._name].data
+        may_scale = self._weights is not None and not layer.has_whole_weights
+        super().__init__(layer.output.shape[-1], may_scale)
+
+    def follow(self, graph: Graph, new: dict[Layer, list[Layer]]) -> None:
+        layer, value, origins = self._layer, self._layer.output, self._layer.origins
+        output = like(value, value.shape)
+        while isinstance(reader := graph.only_reader(value), Compute) and reader not in new:
+            if reader.formula.reductions or not follows(reader.formula, value):
+                break
+            formula = reshaped(reader.formula, output.shape)
+            if len(reads := reads_of(formula, value)) != 1:
+                break
+            if (last := self.peel(formula, reads[0])) is formula.body:
+                new[reader], value = [reshaping(reader.output, output)], reader.output
+                origins = joined(origins, reader.origins)
+                continue
+            if last is not reads[0]:
+                rest = rewriting.replace(formula.body, {last: output.at(*formula.axes)})
+                formula = reshaped(formula.with_body(rest), reader.output.shape)
+                new[reader] = [dataclasses.replace(reader, formula=formula)]
+            break
+        folded = dataclasses.replace(self._folded(), output=output, origins=origins)
+        is_changed = value is not layer.output or self.bias.any() or (self.scale != 1).any()
+        new[layer] = [folded if is_changed else layer]
+        if is_changed and layer.output is value and reader not in new:
+            new[layer].append(reshaping(value, output))
 
     def _folded(self) -> TunedLayer:
         operands, dtype = dict(self._layer.operands), self._workload.dtype
-        if self._weights is not None and (self._scale != 1).any():
-            scale = self._scale.astype(np.promote_types(dtype, "float32"))
+        if self._weights is not None and (self.scale != 1).any():
+            scale = self.scale.astype(np.promote_types(dtype, "float32"))
             scaled = (self._weights * scale).astype(dtype, copy=False)
             operands[self._name] = dataclasses.replace(operands[self._name], data=scaled)
-        if self._bias.any():
-            bias = self._bias.astype(dtype)
+        if self.bias.any():
+            bias = self.bias.astype(dtype)
             operands["bias"] = Value(f"{self._layer.output.name}.bias", bias.shape, dtype, bias)
         workload = dataclasses.replace(self._workload, bias="bias" in operands)
         return dataclasses.replace(self._layer, workload=workload, operands=operands)

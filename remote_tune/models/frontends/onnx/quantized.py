@@ -1,6 +1,6 @@
 """Quantised operators, with ONNX Runtime's rounding: a float32 product, and ties to even.
 
-Integer sums use the float workloads, in slices shallow enough that every sum is exact.
+Sums that no int8 workload can take use the float ones, in slices so shallow that each is exact.
 """
 
 import functools
@@ -17,7 +17,7 @@ from remote_tune.models.frontends.onnx.calls import Call, converts, dtype_of
 from remote_tune.models.frontends.onnx.convolutions import biased, slides_of, taps_first
 from remote_tune.models.frontends.onnx.elementwise import aligned
 from remote_tune.models.operations import Value
-from remote_tune.models.operators import products, quantization, reductions, shapes
+from remote_tune.models.operators import integers, products, quantization, reductions, shapes
 from remote_tune.models.operators.shapes import axis_of, replaced
 
 EXACT_BELOW = 1 << 24  # float32 holds every whole number up to here
@@ -90,14 +90,15 @@ def dynamic_quantize(g: GraphBuilder, call: Call) -> list[Value]:
 def centred(g: GraphBuilder, x: Value, zero: Value | None) -> Value:
     if x.dtype not in ("int8", "uint8"):
         raise Unsupported(f"it uses the type {x.dtype}")
-    real = g.cast(x, "float32")
-    return real if zero is None else g.map(operator.sub, real, g.cast(zero, "float32"))
+    return quantization.centered(g, x, zero or g.constant(0, x.dtype))
 
 
 def _exact_sum(
     g: GraphBuilder, weight: Value, taps: int, partial: Callable[[slice], Value]
 ) -> Value:
     """`partial` sums over a slice of the weight's last axis but one, and the `taps` before it."""
+    if (whole := integers.exact_sums(g, partial(slice(None)))) is not None:
+        return whole
     depth, axes = weight.shape[-2], tuple(range(weight.rank - 2 - taps, weight.rank - 1))
     sizes = np.broadcast_to(BYTE_SPAN if weight.data is None else np.abs(weight.data), weight.shape)
     step = max(depth, 1)

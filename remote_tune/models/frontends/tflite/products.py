@@ -1,7 +1,7 @@
 """Convolutions and matrix products.
 
-With whole numbers in and out, the sums are of whole numbers too, and so exact in float32 up to
-2**24. They are then scaled in float32, with ties to even, as LiteRT's default kernels do. With
+With whole numbers in and out, the sums are of whole numbers too.
+They are then scaled in float32, with ties to even, as LiteRT's default kernels do. With
 quantised weights alone, the weights become floats and the input keeps its precision.
 """
 
@@ -14,7 +14,7 @@ from remote_tune.models.building import Unsupported
 from remote_tune.models.frontends.tflite.arithmetic import centered
 from remote_tune.models.frontends.tflite.converters import Operator, converts
 from remote_tune.models.operations import Value
-from remote_tune.models.operators import products, shapes
+from remote_tune.models.operators import products, quantization, shapes
 from remote_tune.models.operators.windows import Slide
 
 
@@ -35,7 +35,11 @@ def layer(
                 offsets = g.map(lambda a, b: a.astype("float32") * b, offsets, unit)
             y = g.map(lambda a, b: a + b.astype(a.dtype), y, shapes.reshape(g, offsets, [-1]))
         return op.activated(y if op.output_scales() else g.cast(y, op.output().dtype))
-    sums = multiply(centered(op, data), centered(op, weights))
+    steps = (
+        quantization.centered(g, op.input(n), g.constant(scales.zero))
+        for n, scales in ((data, source), (weights, factors))
+    )
+    sums = multiply(*steps)
     if op.has(bias):
         offsets = g.cast(op.input(bias), "float32")
         sums = g.map(lambda a, b: a + b, sums, shapes.reshape(g, offsets, [-1]))
