@@ -11,7 +11,7 @@ from remote_tune.protocol.address import Address
 from remote_tune.protocol.retries import Reconnector
 from remote_tune.protocol.tokens import Token
 from remote_tune.server.agent import Agent, Settings, log
-from remote_tune.server.process import WorkerLost
+from remote_tune.server.shells import ShellLost
 
 GIVE_BACK_AFTER_S = 5.0
 
@@ -60,6 +60,6 @@ class Bridge:
             self._stopped, lambda error: log.warning("%s: %s; trying again", settings.name, error)
         )
         try:
-            reconnector.run(connect, Unavailable, WorkerLost)
+            reconnector.run(connect, Unavailable, ShellLost)
         except Exception as error:
             self._faults.put(error)

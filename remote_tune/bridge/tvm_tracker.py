@@ -1,21 +1,19 @@
 """A stock TVM tracker or server, from which boards are borrowed."""
 
-import dataclasses
+import contextlib
 import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from remote_tune.bridge.shell import TvmShell
 from remote_tune.devices.device import Board
 from remote_tune.errors import Error
 from remote_tune.program.trial import Result, Trial
 from remote_tune.protocol.address import Address
 from remote_tune.protocol.blobs import Blob
-from remote_tune.server.process import WorkerLost, WorkerProcess
+from remote_tune.server.supervisor import Supervisor
 
 ANSWER_LIMIT_S = 5.0
-BORROW_LIMIT_S = 60.0
-RUNS_IN_A_CALL = 4  # the guest times each one itself; this is for a board that has frozen
-WORKER = "from remote_tune.bridge.worker import main; main()"
 
 
 class Unavailable(Error):
@@ -59,39 +57,34 @@ class TvmTracker:
 class TvmSession:
     """A Runner for an Agent. It gives its board back when idle, and borrows one again.
 
-    Methods raise Unavailable, or WorkerLost if the board went away in the middle of a trial.
+    Methods raise Unavailable, or ShellLost if the board went away in the middle of a trial.
     """
 
     def __init__(self, source: TvmTracker) -> None:
         self._source = source
-        self._worker: WorkerProcess | None = None
+        self._held = contextlib.ExitStack()
+        self._supervisor: Supervisor | None = None
         self.board = self._borrow()
 
     def run(self, trial: Trial, blobs: Mapping[str, Blob]) -> tuple[Result, dict[str, bytes]]:
-        if self._worker is None and trial.device not in [
-            d.identity for d in self._borrow().devices
-        ]:
+        if not self._supervisor and all(d.identity != trial.device for d in self._borrow().devices):
             raise Unavailable(f"{self._source} lent another kind of board")
-        assert self._worker
-        timing = trial.timing
-        patience_s = RUNS_IN_A_CALL * timing.run_limit_s + BORROW_LIMIT_S
-        return self._worker.run(trial, blobs, dataclasses.replace(timing, run_limit_s=patience_s))
+        assert self._supervisor
+        return self._supervisor.run(trial, blobs)
 
     def rest(self) -> None:
-        worker, self._worker = self._worker, None
-        if worker:
-            worker.stop()
+        self._supervisor = None
+        self._held.close()
 
     def _borrow(self) -> Board:
         source = self._source
-        settings = {**vars(source.address), "key": source.key, "is_tracker": source.is_tracker}
-        self._worker = WorkerProcess(settings, {}, 1 << 62, WORKER)
         try:
-            board = self._worker.receive(BORROW_LIMIT_S, "waiting for a free board").board
-        except WorkerLost as lost:
-            board = Board((), str(lost))
-        assert board
-        if not board.devices:
+            shell = self._held.enter_context(
+                TvmShell(source.address, source.key, source.is_tracker)
+            )
+            self._supervisor = Supervisor(shell, "", shell.system.memory_bytes * 3 // 4)
+        except Error as error:
             self.rest()
-            raise Unavailable(f"cannot borrow from {source}: {board.opencl_problem}")
-        return board
+            raise Unavailable(f"cannot borrow from {source}: {error}") from None
+        self._held.callback(self._supervisor.close)
+        return self._supervisor.board

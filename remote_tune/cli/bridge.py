@@ -25,7 +25,7 @@ def command(
     tracker: str | None,
     token: str | None,
 ) -> None:
-    """Offer the CPUs of boards that run stock TVM, until stopped. It takes the board token.
+    """Offer boards that run stock TVM, until stopped. It takes the board token.
 
     Example: remote-tune bridge --tvm-tracker 192.168.1.10:9191 --key rk3399
     """

@@ -15,16 +15,18 @@ from remote_tune.errors import UsageError
 @click.option(
     "--name", default="model", show_default=True, help="Of the library and its functions."
 )
+@click.option("--os", "system", metavar="linux|android", help="With --profile. Default: its own.")
 @models.inputs(models.FOR_THE_CHECK)
 def command(
     subject: options.Subject,
     profile: str | None,
     output: Path,
     name: str,
+    system: str | None,
     inputs: tuple[str, ...],
     **where: Any,
 ) -> None:
-    """Write a C library, its header and an example, with the best schedules on record.
+    """Write a C library, its header, an example and a Python module, from the best records.
 
     Example: remote-tune export model.onnx --profile rk3399 -o out
     """
@@ -40,9 +42,11 @@ def command(
     what = subject.model or subject.workloads[0]
     if profile is not None:
         terms = {"device": where["device"], "threads": where["threads"]}
-        click.echo(export_library(what, output, profile, name=name, inputs=arrays, **terms))
+        click.echo(
+            export_library(what, output, profile, name=name, inputs=arrays, os=system, **terms)
+        )
     else:
         with Session(**where) as session:
-            click.echo(export_library(what, output, session, name=name, inputs=arrays))
+            click.echo(export_library(what, output, session, name=name, inputs=arrays, os=system))
     for note in subject.model.notes if subject.model else ():
         click.echo(f"  note      {note}")

@@ -21,5 +21,5 @@ def command(output: Path) -> None:
     pack_server(output)
     click.echo(
         f"wrote {output} ({output.stat().st_size >> 10} KiB). The board needs:\n"
-        "  sudo apt install python3-grpcio python3-protobuf python3-numpy python3-pyopencl"
+        "  sudo apt install python3-grpcio python3-protobuf python3-numpy"
     )

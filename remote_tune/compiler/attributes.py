@@ -5,8 +5,8 @@ import itertools
 import re
 import subprocess
 
-from remote_tune.compiler.toolchain import ZIG
 from remote_tune.errors import UsageError
+from remote_tune.runtime.toolchain import ZIG
 
 ATTRIBUTE = "reqd_work_group_size"
 LIMIT_S = 20

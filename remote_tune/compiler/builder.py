@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from remote_tune.compiler import toolchain
 from remote_tune.compiler.cpu import objects
 from remote_tune.compiler.cpu import printer as llvm
 from remote_tune.compiler.cpu.writer import CpuWriter
@@ -26,6 +25,8 @@ from remote_tune.devices.device import Device
 from remote_tune.devices.mali import SAFE_GROUP
 from remote_tune.expressions.arrays import Array
 from remote_tune.program.program import Buffer, Kernel, Launch, Program, Role
+from remote_tune.runtime import toolchain
+from remote_tune.runtime.platforms import Platform
 
 MIN_SHARED_OPERATIONS = 1 << 15  # below this, waking the other threads costs more than it saves
 
@@ -148,7 +149,8 @@ class ProgramBuilder:
             return tuple(pool.map(lambda make: make(), self._makers.values()))
 
     def program(self) -> Program:
-        library = toolchain.link(self.device.cpu.arch, self.objects) if self.device.cpu else b""
+        cpu = self.device.cpu
+        library = toolchain.link(Platform.of(cpu), self.objects) if cpu else b""
         launches = sorted(self._launches, key=lambda launch: not launch.setup)
         used = {name for launch in launches for name in launch.args}
         buffers = (b for b in self._buffers.values() if b.name in used or b.name not in self._known)

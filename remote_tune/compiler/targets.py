@@ -31,6 +31,8 @@ def llvm_options(device: Device) -> dict[str, Any]:
         options["mcpu"] = core
     if arch == "aarch64":
         attributes.append("-sve")  # an Armv9 core has it, but its kernel may not allow it
+        if device.cpu.os == "android":
+            attributes.append("+reserve-x18")  # its ABI keeps that for the shadow call stack
     if arch == "armv7":
         options["mfloat-abi"] = "hard"
         attributes += ["+vfp3d16"] if "neon" in features else ["-neon", "+vfp3d16"]

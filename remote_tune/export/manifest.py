@@ -12,7 +12,7 @@ from remote_tune.program.program import Program
 FORMAT = 1  # fields may be added within a format
 
 
-def manifest(program: Program, constants: Mapping[str, bytes] = {}) -> dict[str, Any]:
+def manifest(program: Program, constants: Mapping[str, bytes | memoryview] = {}) -> dict[str, Any]:
     """Its hash covers the buffers, launches, code and built-in constants."""
     buffers = [
         {"name": b.name, "dtype": b.dtype, "shape": list(b.shape), "role": b.role.value}
@@ -31,8 +31,15 @@ def manifest(program: Program, constants: Mapping[str, bytes] = {}) -> dict[str,
         for launch in program.launches
     ]
     content = json.dumps([buffers, launches, program.source]).encode() + program.library
-    digest = hashlib.sha256(b"".join([content, *constants.values()])).hexdigest()
-    return {"format": FORMAT, "sha256": digest, "buffers": buffers, "launches": launches}
+    digest = hashlib.sha256(content)
+    for values in constants.values():
+        digest.update(values)
+    return {
+        "format": FORMAT,
+        "sha256": digest.hexdigest(),
+        "buffers": buffers,
+        "launches": launches,
+    }
 
 
 def program_files(program: Program, facts: Mapping[str, Any]) -> dict[str, bytes]:

@@ -1,10 +1,13 @@
-"""`rpc_server` as one file, for a board with no pip."""
+"""`rpc_server` as one file, for a board with no pip and no compiler."""
 
 import io
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from remote_tune.files import write_whole
+from remote_tune.runtime.builds import PACKED_FOLDER, worker_program
+from remote_tune.runtime.platforms import PLATFORMS
 
 PACKAGE = Path(__file__).parents[1]
 PATTERNS = (
@@ -12,6 +15,7 @@ PATTERNS = (
     "devices/*.py",
     "program/*.py",
     "protocol/*.py",
+    "runtime/*.py",
     "server/**/*.py",
     "server/shells/*.sh",
     "boards/*.toml",
@@ -24,6 +28,9 @@ def pack_server(path: Path) -> None:
         for pattern in PATTERNS
         for file in PACKAGE.glob(pattern)
     }
+    with ThreadPoolExecutor() as pool:
+        for platform, worker in zip(PLATFORMS, pool.map(worker_program, PLATFORMS), strict=True):
+            files[f"remote_tune/runtime/{PACKED_FOLDER}/{platform}"] = worker
     files["remote_tune/__init__.py"] = b""
     files["__main__.py"] = files["remote_tune/server/__main__.py"]
     archive = io.BytesIO()

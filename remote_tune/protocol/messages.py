@@ -105,19 +105,3 @@ class BlobName:
 @dataclass(frozen=True)
 class Empty:
     pass
-
-
-@dataclass(frozen=True)
-class ToWorker:
-    """From a server to its worker. Each blob is a file that the server holds open."""
-
-    trial: Trial
-    digests: tuple[str, ...]
-    paths: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class FromWorker:
-    board: Board | None = None
-    phase: str = ""
-    result: Result | None = None  # followed by the bytes of each fetched output

@@ -22,7 +22,6 @@ from remote_tune.protocol.line import Line
 from remote_tune.protocol.messages import HEARTBEAT_S, BoardHello, FromBoard, ToBoard
 from remote_tune.protocol.meter import Counter, Meter
 from remote_tune.protocol.tokens import Token
-from remote_tune.server.process import WorkerLost
 from remote_tune.server.sensors import Gauges
 from remote_tune.server.shells import Shell, ShellLost
 
@@ -120,7 +119,7 @@ class Agent(Line[ToBoard]):
         self._stop()
         self._trials.put(None)
         if conversation := self._conversation:
-            if not isinstance(self._fault, WorkerLost | ShellLost):  # the board may be down
+            if not isinstance(self._fault, ShellLost):  # the board may be down
                 conversation.send(FromBoard(goodbye=True)).wait(0.5)
             conversation.close()
 

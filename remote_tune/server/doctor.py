@@ -4,7 +4,6 @@ import grp
 import os
 import shlex
 import stat
-import subprocess
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -15,20 +14,16 @@ from pathlib import Path
 from remote_tune.devices.device import Board
 from remote_tune.devices.mali import mali_of
 from remote_tune.errors import Error
-from remote_tune.processes import python_command
 from remote_tune.protocol.address import Address
 from remote_tune.protocol.channel import Channel
 from remote_tune.protocol.tokens import Token
-from remote_tune.server import discovery, sensors
+from remote_tune.server import sensors
+from remote_tune.server.drivers import Drivers
 from remote_tune.server.shells import Shell
-from remote_tune.server.supervisor import DRIVER_FAILED, Supervisor
-from remote_tune.server.sysfs import text
+from remote_tune.server.supervisor import Supervisor
 from remote_tune.version import RELEASE
 
 MESA_KERNEL_DRIVERS = ("panfrost", "panthor")
-LIST_EMPTY = (
-    "from remote_tune.server.driver import empty_platforms as e; print('', *e(), sep='\\0')"
-)
 
 
 class Level(StrEnum):
@@ -49,17 +44,17 @@ class Finding:
 
 def examine_board(shell: Shell) -> Iterator[Finding]:
     root = shell.root
-    supervisor = Supervisor(root, "", shell.system.memory_bytes)
+    supervisor = Supervisor(shell, "", shell.system.memory_bytes)
     supervisor.close()
     board = supervisor.board
     for device in board.devices:
         yield Finding(Level.OK, f"{device.kind}: {device.name}, {', '.join(device.dtypes)}")
     if board.opencl_problem:
         yield Finding(Level.PROBLEM, f"only the CPU can be served: {board.opencl_problem}")
-    yield from _libmali(root, supervisor.environment, board)
+    yield from _libmali(shell, supervisor.drivers, board)
     yield from _mesa(root, board)
     yield from device_nodes(root, os.geteuid(), {os.getegid(), *os.getgroups()})
-    yield from _empty_platforms(supervisor.environment, board)
+    yield from _empty_platforms(supervisor.drivers)
     yield from _governors(shell)
 
 
@@ -88,10 +83,10 @@ def report(findings: Iterator[Finding]) -> int:
     return status
 
 
-def _libmali(root: Path, environment: dict[str, str], board: Board) -> Iterator[Finding]:
-    libraries = discovery.mali_libraries(root)
-    registered = " ".join(map(text, root.glob("etc/OpenCL/vendors/*.icd"))).lower()
-    in_use = environment.get("OCL_ICD_VENDORS") or environment.get("LD_PRELOAD")
+def _libmali(shell: Shell, drivers: Drivers, board: Board) -> Iterator[Finding]:
+    libraries = drivers.mali_libraries
+    registered = " ".join(shell.read(["etc/OpenCL/vendors/*.icd"]).values()).lower()
+    in_use = "" if drivers.registered else drivers.library
     if not libraries or (not in_use and any(map(mali_of, board.devices))):
         return
     library = in_use or str(libraries[0])
@@ -99,13 +94,7 @@ def _libmali(root: Path, environment: dict[str, str], board: Board) -> Iterator[
         "sudo mkdir -p /etc/OpenCL/vendors && "
         f"echo {shlex.quote(library)} | sudo tee /etc/OpenCL/vendors/mali.icd"
     )
-    if "LD_PRELOAD" in environment:
-        yield Finding(
-            Level.NOTE,
-            f"{library} has no ICD entry point; rpc_server loads it directly",
-            f"other programs need LD_PRELOAD={shlex.quote(library)}",
-        )
-    elif in_use:
+    if in_use:
         found = f"no .icd file names {library}; rpc_server uses it all the same"
         yield Finding(Level.NOTE, found, f"for other programs, {register}")
     elif "mali" not in registered:
@@ -156,16 +145,11 @@ def device_nodes(root: Path, user: int, groups: set[int]) -> Iterator[Finding]:
         yield Finding(Level.PROBLEM, f"this user has no access to {node}", fix)
 
 
-def _empty_platforms(environment: dict[str, str], board: Board) -> Iterator[Finding]:
-    if board.opencl_problem.startswith(DRIVER_FAILED):
-        return
-    child = subprocess.run(
-        python_command(LIST_EMPTY), env={**os.environ, **environment}, capture_output=True
-    )
-    for name in child.stdout.decode(errors="replace").split("\0")[1:]:
+def _empty_platforms(drivers: Drivers) -> Iterator[Finding]:
+    for name in drivers.empty_platforms:
         yield Finding(
             Level.NOTE,
-            f"the platform {name.splitlines()[0]!r} has no device; rpc_server passes over it",
+            f"the platform {name!r} has no device; rpc_server passes over it",
             "for programs that take the first platform, remove its file in /etc/OpenCL/vendors",
         )
 

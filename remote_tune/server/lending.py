@@ -67,7 +67,7 @@ class Lending:
         for note in [*shell.notes, *(sensors.lock_clocks(shell) if terms.lock_clocks else ())]:
             log.warning("%s", note)
         max_bytes = terms.max_memory_bytes or shell.system.memory_bytes * 3 // 4
-        with contextlib.closing(Supervisor(shell.root, terms.simulate, max_bytes)) as supervisor:
+        with contextlib.closing(Supervisor(shell, terms.simulate, max_bytes)) as supervisor:
             for device in supervisor.board.devices:
                 log.info("serving %s: %s", device.kind, device.label)
             if problem := supervisor.board.opencl_problem:

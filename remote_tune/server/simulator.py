@@ -3,15 +3,15 @@
 import dataclasses
 import math
 import re
-from typing import Any
+from collections.abc import Sequence
 
 from remote_tune.devices import mali
-from remote_tune.devices.device import Device
+from remote_tune.devices.device import Kind
 from remote_tune.devices.profiles import Profile
-from remote_tune.program.geometry import Size
 from remote_tune.program.program import Kernel
-from remote_tune.server.driver import Driver, failure
+from remote_tune.runtime.encoding import Imitation, Settings
 
+CL_OUT_OF_RESOURCES, CL_INVALID_WORK_GROUP_SIZE = -5, -54
 ITEM_BYTES = {"half": 2, "float": 4, "double": 8, "int": 4, "uint": 4}
 DECLARATION = re.compile(
     r"(?<!local )\b(half|float|double|u?int)(\d*) +(\w+)((?: *\[\d+\])*) *[=;,]"
@@ -29,40 +29,36 @@ def accumulator_bytes(source: str) -> int:
     return total
 
 
-class SimulatedDriver(Driver):
-    def __init__(self, real: Driver, profile: Profile) -> None:
-        super().__init__(real.device)
-        self._profile, self._gpu = profile, profile.board.devices[0]
-        assert self._gpu.opencl
-        self._info, self._mali = self._gpu.opencl, mali.mali_of(self._gpu)
+def imitating(
+    profile: Profile, gpus: Sequence[Settings], cpus: Sequence[Settings]
+) -> list[Settings]:
+    """The best OpenCL device as the profile's GPU, if there are both, and the CPUs as they are."""
+    marked = (
+        dataclasses.replace(cpu.device, simulated=profile.name, timed_on=cpu.device.name)
+        for cpu in cpus
+    )
+    offered = [dataclasses.replace(cpu, device=d) for cpu, d in zip(cpus, marked, strict=True)]
+    has_gpu = gpus and profile.board.of_kind(Kind.OPENCL)
+    return [_as_gpu(profile, gpus[0]), *offered] if has_gpu else offered
 
-    def description(self) -> Device:
-        real = super().description()
-        return dataclasses.replace(
-            self._gpu,
-            dtypes=tuple(dtype for dtype in self._gpu.dtypes if dtype in real.dtypes),
-            memory_bytes=min(self._gpu.memory_bytes, real.memory_bytes),
-            max_buffer_bytes=min(self._gpu.max_buffer_bytes, real.max_buffer_bytes),
-            simulated=self._profile.name,
-            timed_on=real.name,
-        )
 
-    def kernel_limit(self, kernel: Kernel, compiled: Any) -> int:
-        return min(super().kernel_limit(kernel, compiled), self._modelled_limit(kernel))
+def _as_gpu(profile: Profile, settings: Settings) -> Settings:
+    gpu, real = profile.board.devices[0], settings.device
+    assert gpu.opencl
+    model, max_group = mali.mali_of(gpu), gpu.opencl.max_group
 
-    def enqueue(self, kernel: Kernel, compiled: Any, size: Size, local: Size, offset: Size) -> Any:
-        call, group = "simulated clEnqueueNDRangeKernel", math.prod(local)
-        if any(map(int.__gt__, local, self._info.max_item_sizes)):
-            raise failure(call, -55, group)
-        if group > self._info.max_group:
-            raise failure(call, -54, group)
-        if group > self._modelled_limit(kernel):
-            raise failure(call, -54 if self._mali and self._mali.mesa else -5, group)
-        if self.local_memory_used(compiled) > self._info.local_memory_bytes:
-            raise failure(call, -5)
-        return super().enqueue(kernel, compiled, size, local, offset)
+    def kernel_limit(kernel: Kernel) -> int:
+        if model is None:
+            return max_group
+        return model.kernel_limit(accumulator_bytes(kernel.source), max_group)
 
-    def _modelled_limit(self, kernel: Kernel) -> int:
-        if self._mali is None:
-            return self._info.max_group
-        return self._mali.kernel_limit(accumulator_bytes(kernel.source), self._info.max_group)
+    device = dataclasses.replace(
+        gpu,
+        dtypes=tuple(dtype for dtype in gpu.dtypes if dtype in real.dtypes),
+        memory_bytes=min(gpu.memory_bytes, real.memory_bytes),
+        max_buffer_bytes=min(gpu.max_buffer_bytes, real.max_buffer_bytes),
+        simulated=profile.name,
+        timed_on=real.name,
+    )
+    refusal = CL_INVALID_WORK_GROUP_SIZE if model and model.mesa else CL_OUT_OF_RESOURCES
+    return dataclasses.replace(settings, device=device, imitation=Imitation(kernel_limit, refusal))

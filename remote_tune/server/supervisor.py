@@ -1,128 +1,142 @@
 """Keeps a healthy worker, and makes sure that a failure is the trial's own."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping
-from pathlib import Path
 
-from remote_tune.devices.device import Board
-from remote_tune.devices.mali import mali_of
+from remote_tune.devices.device import Board, Kind
+from remote_tune.devices.profiles import load_profile
 from remote_tune.errors import Error
 from remote_tune.program.trial import Outcome, Result, Trial
 from remote_tune.protocol.blobs import Blob
-from remote_tune.server import discovery
-from remote_tune.server.process import Outputs, WorkerLost, WorkerProcess
+from remote_tune.runtime import answers, requests
+from remote_tune.runtime.answers import Status
+from remote_tune.runtime.encoding import Settings
+from remote_tune.runtime.requests import Allowance
+from remote_tune.server import cpuinfo, simulator
+from remote_tune.server.drivers import find_drivers
+from remote_tune.server.shells import Shell
+from remote_tune.server.worker import Answer, Worker, WorkerLost
 
-START_LIMIT_S = 300.0  # probing runs the driver's compiler
 MAX_GROWTH_BYTES = 384 << 20  # drivers leak a little with every program
+START_TRIES = 3
+KEPT_BINARIES = 8
+
 DRIVER_FAILED = "the OpenCL driver failed"
+NO_DRIVER = (
+    "no OpenCL driver offers a device: for a board run `remote-tune doctor` with its --ssh or "
+    "--adb, or `rpc_server --doctor` on it; on a PC, `sudo apt install pocl-opencl-icd` or "
+    "`pip install 'pyopencl[pocl]'`"
+)
+
+Outputs = dict[str, bytes]
 
 
 class Supervisor:
-    def __init__(self, root: Path, simulate: str, max_memory_bytes: int) -> None:
-        self._settings: dict[str, object] = {
-            "root": str(root),
-            "simulate": simulate,
-            "opencl": True,
-        }
-        self._max_memory_bytes = max_memory_bytes
-        self._closed = self._resting = self._ready = self._used = False
-        self._last_failure = ""
-        self.environment: dict[str, str] = {}
-        self.board = self._discover(root)
+    """A Runner for an Agent. Its methods raise ShellLost, or Error if no worker can be started."""
+
+    def __init__(self, shell: Shell, simulate: str, max_memory_bytes: int) -> None:
+        self._shell, self._max_memory_bytes = shell, max_memory_bytes
+        self._worker, self._used = Worker(shell), False
+        try:
+            self.drivers = find_drivers(self._worker, shell, shell.system.memory_bytes)
+            offered = self._offered(simulate)
+        except BaseException:
+            self.close()
+            raise
+        self._settings = {settings.device.identity: settings for settings in reversed(offered)}
+        self.board = Board(tuple(settings.device for settings in offered))
+        if not self.board.of_kind(Kind.OPENCL):
+            self.board = dataclasses.replace(self.board, opencl_problem=self._problem())
 
     def run(self, trial: Trial, blobs: Mapping[str, Blob]) -> tuple[Result, Outputs]:
-        """Raises Error if no worker can be started."""
-        result, outputs, doubtful = self._attempt(trial, blobs)
-        if doubtful:
-            result, outputs, _ = self._attempt(trial, blobs)
+        paths = {digest: self._shell.push(blob, blobs.keys()) for digest, blob in blobs.items()}
+        # A whole model is compiled as its export will be. A candidate shares kernels with others.
+        is_whole = trial.by_launch and self._settings[trial.device].device.kind is Kind.OPENCL
+        result, outputs = self._run(trial, paths, is_whole)
+        if is_whole and any(m.outcome is Outcome.COMPILE_ERROR for m in result.measurements):
+            return self._run(trial, paths, False)  # a user's sources may not bear joining
         return result, outputs
 
     def rest(self) -> None:
-        """Give the driver's memory back to an idle board. The next trial starts a new worker."""
-        if not self._resting:
-            self._worker.stop()
-            self._resting = True
+        """Give the driver's memory back to an idle board."""
+        self._used = False
+        with contextlib.suppress(WorkerLost):
+            self._worker.end_child()
 
     def close(self) -> None:
-        self._closed = True
-        self._worker.kill()
+        self._worker.close()
 
-    def _attempt(self, trial: Trial, blobs: Mapping[str, Blob]) -> tuple[Result, Outputs, bool]:
+    def _offered(self, simulate: str) -> list[Settings]:
+        gpus = [Settings(found.device, socket=found.socket) for found in self.drivers.found]
+        cpus = [Settings(d, cores=d.cpu.cores) for d in cpuinfo.clusters(self._shell) if d.cpu]
+        return simulator.imitating(load_profile(simulate), gpus, cpus) if simulate else gpus + cpus
+
+    def _problem(self) -> str:
+        if self.drivers.found:
+            return "the simulated board has no GPU"
+        if failure := self.drivers.failure:
+            return f"{DRIVER_FAILED}: {failure}; run `rpc_server --doctor`"
+        return NO_DRIVER
+
+    def _run(
+        self, trial: Trial, paths: Mapping[str, str], is_whole: bool
+    ) -> tuple[Result, Outputs]:
+        settings = self._settings[trial.device]
+        device = settings.device
+        # Only a GPU's compiler is slow enough, and PoCL has a cache of its own.
+        is_cached = is_whole and device.opencl and device.opencl.is_gpu and not device.simulated
+        settings = dataclasses.replace(
+            settings,
+            threads=trial.threads,
+            unguarded=trial.unguarded,
+            one_source=is_whole,
+            cache_folder=f"{self._shell.folder}/binaries" if is_cached else "",
+            cache_slots=KEPT_BINARIES,
+        )
+        try:
+            request = requests.measure(trial, settings, paths, self._shell.folder)
+        except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+            return Result(trial.id, (), refusal=f"the trial is malformed: {error!r}"), {}
+        result, outputs, doubtful = self._attempt(trial, request)
+        if doubtful:
+            result, outputs, _ = self._attempt(trial, request)
+        return result, outputs
+
+    def _attempt(self, trial: Trial, request: bytes) -> tuple[Result, Outputs, bool]:
         """Also says whether an earlier trial, or someone's kill, could explain a failure."""
-        if self._resting:
-            self._spawn()
-        if not self._ready:
-            self._await_restart()
         was_used, self._used = self._used, True
         try:
-            result, outputs = self._worker.run(trial, blobs, trial.timing)
+            answer = self._ask(trial, request)
+            result, outputs = self._result(trial, answer)
         except WorkerLost as lost:
-            self._replace()
-            doubtful = lost.measurement.outcome is not Outcome.TIMEOUT
-            return Result.failed(trial, lost.measurement), {}, doubtful
+            self._used, failed = False, lost.death.measurement
+            return Result.failed(trial, failed), {}, failed.outcome is not Outcome.TIMEOUT
         harmless = {Outcome.OK, Outcome.COMPILE_ERROR}
         harmful = {m.outcome for m in result.measurements if not m.not_launched} - harmless
-        if harmful or self._worker.resident_bytes > self._fresh_bytes + MAX_GROWTH_BYTES:
-            self._replace()
+        if harmful or answer.resident_bytes > self.drivers.resident_bytes + MAX_GROWTH_BYTES:
+            self._used = False
+            self._worker.replace_child()
         return result, outputs, bool(harmful) and was_used
 
-    def _discover(self, root: Path) -> Board:
-        plain, *others = discovery.environments(root)
-        board = self._probe(plain)
-        known = {device.identity for device in board.devices} if board else set()
-        if others and not (board and any(map(mali_of, board.devices))):
-            for environment in others:
-                found = self._probe(environment)
-                if found and any(d.opencl and d.identity not in known for d in found.devices):
-                    return found
-            board = self._probe(plain)
-        if board:
-            return board
-        problem = f"{DRIVER_FAILED}: {self._last_failure}; run `rpc_server --doctor`"
-        self._settings["opencl"] = False
-        self._replace()
-        try:
-            return dataclasses.replace(self._await_start(), opencl_problem=problem)
-        except WorkerLost as lost:
-            raise Error(f"the worker cannot start: {lost}") from None
-
-    def _probe(self, environment: dict[str, str]) -> Board | None:
-        if self.environment:
-            self._worker.stop()
-        self.environment = environment
-        self._spawn()
-        try:
-            return self._await_start()
-        except WorkerLost as lost:
-            self._last_failure = str(lost)
-            return None
-
-    def _await_start(self) -> Board:
-        board = self._worker.receive(START_LIMIT_S, "starting").board
-        assert board
-        self._ready, self._fresh_bytes = True, self._worker.resident_bytes
-        return board
-
-    def _await_restart(self) -> None:
-        for _ in range(3):
-            try:
-                board = self._await_start()
-                if [d.identity for d in board.devices] == [d.identity for d in self.board.devices]:
-                    return
-                problem = "its devices have changed"
-            except WorkerLost as lost:
-                problem = str(lost)
-            self._replace()
+    def _ask(self, trial: Trial, request: bytes) -> Answer:
+        timing = trial.timing
+        allowance = Allowance(timing.build_limit_s, timing.run_limit_s, self._max_memory_bytes)
+        for _ in range(START_TRIES):
+            answer = self._worker.ask(request, allowance)
+            if not answer.failure or answer.failure.status is not Status.NO_DEVICE:
+                return answer
+            problem = answer.failure.measurement.message
+            self._worker.replace_child()
         raise Error(f"the worker cannot start again ({problem}): reboot the board")
 
-    def _replace(self) -> None:
-        self._worker.stop()
-        self._spawn()
-
-    def _spawn(self) -> None:
-        if self._closed:
-            raise Error("the server is stopping")
-        self._worker: WorkerProcess = WorkerProcess(
-            self._settings, self.environment, self._max_memory_bytes
-        )
-        self._resting = self._ready = self._used = False
+    def _result(self, trial: Trial, answer: Answer) -> tuple[Result, Outputs]:
+        if answer.failure and answer.failure.status is Status.MALFORMED:
+            refusal = f"the trial is malformed: {answer.failure.measurement.message}"
+            return Result(trial.id, (), refusal=refusal), {}
+        if answer.failure:
+            return Result.failed(trial, answer.failure.measurement), {}
+        try:
+            return answers.take_result(answer.body, trial)
+        except (LookupError, ValueError):
+            raise self._worker.garbled() from None

@@ -1,113 +1,139 @@
-"""The expendable child process: the only one that touches OpenCL or runs a kernel."""
+"""The worker, seen from the server: its frames, its child's fate, and its own end."""
 
-import contextlib
-import dataclasses
-import json
-import resource
-import sys
-from collections.abc import Callable
-from multiprocessing.connection import Connection
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+import os
+import selectors
+import threading
+from dataclasses import dataclass
 
-from remote_tune.devices.device import Board, Device
-from remote_tune.devices.profiles import load_profile
-from remote_tune.processes import follow_parent
-from remote_tune.program.trial import Measurement, Outcome, Result, TensorDigest
-from remote_tune.protocol import wire
-from remote_tune.protocol.messages import FromWorker, ToWorker
-from remote_tune.server import cpuinfo
-from remote_tune.server.backend import Announce, Backend, ProgramFailure
-from remote_tune.server.cpu import CpuBackend
-from remote_tune.server.requirements import is_installed
-from remote_tune.server.shells import LocalShell
-from remote_tune.server.trial_runner import TrialRunner
+from remote_tune.errors import Error
+from remote_tune.program.trial import Measurement, Outcome
+from remote_tune.runtime import answers, requests
+from remote_tune.runtime.answers import Death, Failure, Fate
+from remote_tune.runtime.builds import worker_program
+from remote_tune.runtime.encoding import WORD_BYTES, Reader
+from remote_tune.runtime.platforms import Platform
+from remote_tune.runtime.requests import Allowance
+from remote_tune.server.shells import Process, Shell
 
-if TYPE_CHECKING:
-    from remote_tune.server.driver import Driver
-
-NO_PYOPENCL = "PyOpenCL is not installed: sudo apt install python3-pyopencl"
-NO_DRIVER = (
-    "no OpenCL driver offers a device: on a board run `rpc_server --doctor`; on a PC, "
-    "`sudo apt install pocl-opencl-icd` or `pip install 'pyopencl[pocl]'`"
-)
+# A worker that is busy pulses each second. Waits are counted, so a frozen host costs only one.
+WAIT_S, MOST_WAITS = 1.0, 60
+CHUNK_BYTES = 1 << 20
 
 
-# Each device with its backend, and the reason if none of them is an OpenCL device.
-Found = tuple[list[tuple[Device, Backend]], str]
+class WorkerLost(Error):
+    """The worker's child died, or the worker did. The next request starts another."""
+
+    def __init__(self, death: Death) -> None:
+        super().__init__(death.measurement.message)
+        self.death = death
 
 
-def find_devices(root: Path, simulate: str, use_opencl: bool) -> Found:
-    found: list[tuple[Device, Backend]] = []
-    problem = NO_PYOPENCL
-    if use_opencl and is_installed("pyopencl"):
-        from remote_tune.server.opencl import OpenCLBackend
-
-        for driver in _drivers(simulate):
-            device = driver.description()
-            assert device.opencl
-            found.append((device, OpenCLBackend(driver, device.opencl)))
-        problem = "" if found else NO_DRIVER
-    for device in cpuinfo.clusters(LocalShell(root)):
-        assert device.cpu
-        backend = CpuBackend(device.cpu)
-        if simulate:
-            device = dataclasses.replace(
-                device, simulated=load_profile(simulate).name, timed_on=device.name
-            )
-        found.append((device, backend))
-    return found, problem
+@dataclass(frozen=True)
+class Answer:
+    failure: Failure | None
+    body: Reader
+    resident_bytes: int
 
 
-def _drivers(simulate: str) -> list["Driver"]:
-    from remote_tune.server.driver import find_drivers
-    from remote_tune.server.simulator import SimulatedDriver
+class Worker:
+    """Its methods raise ShellLost if the board is out of reach."""
 
-    drivers = find_drivers()
-    if simulate and drivers:
-        return [SimulatedDriver(drivers[0], load_profile(simulate))]
-    return drivers
+    def __init__(self, shell: Shell) -> None:
+        self._shell = shell
+        self._process: Process | None = None
+        self._lock = threading.Lock()
+        self._is_closed = self._needs_new_child = False
+
+    def ask(self, request: bytes, allowance: Allowance) -> Answer:
+        """Raises WorkerLost."""
+        with self._lock:
+            frame = requests.frame(request, allowance, self._needs_new_child)
+            self._needs_new_child = False
+            answer = Reader(self._exchange(frame))
+            try:
+                if (fate := Fate(answer.number())) is not Fate.ANSWERED:
+                    death = answers.take_death(answer, fate, allowance)
+                else:
+                    resident_bytes = answer.number()
+                    failure = answers.take_failure(answer) if request else None
+                    return Answer(failure, answer, resident_bytes)
+            except ValueError:
+                raise self.garbled() from None
+            raise WorkerLost(death)
+
+    def garbled(self) -> WorkerLost:
+        self.replace_child()
+        return WorkerLost(Death(Measurement(Outcome.CRASH, "the worker's answer was damaged")))
+
+    def replace_child(self) -> None:
+        """At the next request."""
+        self._needs_new_child = True
+
+    def end_child(self) -> None:
+        """Raises WorkerLost."""
+        self.replace_child()
+        if self._process:
+            self.ask(b"", Allowance(0, 0, 0))
+
+    def close(self) -> None:
+        """Safe to call from any thread."""
+        self._is_closed = True
+        if process := self._process:
+            process.kill()
+        with self._lock:
+            self._stop()
+
+    def _stop(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            process.stop()
+
+    def _exchange(self, frame: bytes) -> bytearray:
+        if not self._process and not self._is_closed:
+            system = self._shell.system
+            path = self._shell.install(worker_program(Platform(system.arch, system.os)))
+            try:
+                self._process = self._shell.start([path])
+            except OSError as error:
+                raise Error(f"the worker cannot start: {path}: {error.strerror}") from None
+        if self._process and not self._is_closed:
+            try:
+                return _converse(self._process, frame)
+            except (EOFError, OSError):
+                pass
+        if self._is_closed or not self._process:
+            raise Error("the server is stopping")
+        try:
+            status, complaint = self._process.ending()
+        finally:
+            self._stop()
+        cause = "stopped answering" if status is None else f"ended with status {status}"
+        message = f"the worker {cause}" + f": {complaint}" * bool(complaint)
+        raise WorkerLost(Death(Measurement(Outcome.CRASH, message)))
 
 
-def run(backend: Backend, request: ToWorker, announce: Announce) -> tuple[Result, dict[str, bytes]]:
-    trial = request.trial
-    blobs = dict(zip(request.digests, map(Path, request.paths), strict=True))
-    runner = TrialRunner(backend, trial, blobs, announce)
-    try:
-        measurements = runner.measure()
-    except ProgramFailure as failure:
-        return Result.failed(trial, failure.measurement), {}
-    except MemoryError:
-        out_of_memory = Measurement(Outcome.OUT_OF_RESOURCES, "ran out of memory for its buffers")
-        return Result.failed(trial, out_of_memory), {}
-    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
-        return Result(trial.id, (), refusal=f"the trial is malformed: {error!r}"), {}
-    names = tuple(TensorDigest(name, "") for name in runner.outputs)
-    return Result(trial.id, measurements, names), runner.outputs
-
-
-def main() -> None:
-    serve(lambda given: find_devices(Path(given["root"]), given["simulate"], given["opencl"]))
-
-
-def serve(find: Callable[[dict[str, Any]], Found]) -> None:
-    settings = json.loads(sys.argv[1])
-    follow_parent(settings["parent"])
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with contextlib.suppress(OSError):  # if memory runs out, Linux should pick this process
-        Path("/proc/self/oom_score_adj").write_text("1000")
-    server = Connection(settings["socket"])
-    found, problem = find(settings)
-    backends = {device.identity: backend for device, backend in reversed(found)}
-    server.send_bytes(wire.dumps(FromWorker(Board(tuple(d for d, _ in found), problem))))
-
-    def announce(phase: str) -> None:
-        server.send_bytes(wire.dumps(FromWorker(phase=phase)))
-
-    with contextlib.suppress(EOFError, ConnectionError):
-        while True:
-            request = wire.loads(ToWorker, server.recv_bytes())
-            result, outputs = run(backends[request.trial.device], request, announce)
-            server.send_bytes(wire.dumps(FromWorker(result=result)))
-            while outputs:
-                server.send_bytes(outputs.pop(next(iter(outputs))))
+def _converse(process: Process, frame: bytes) -> bytearray:
+    """Sends the frame, and returns the first that is not a pulse. Raises EOFError or OSError."""
+    unsent, received, waits = memoryview(frame), bytearray(), 0
+    os.set_blocking(process.stdin.fileno(), False)
+    with selectors.DefaultSelector() as selector:
+        selector.register(process.stdin, selectors.EVENT_WRITE)
+        selector.register(process.stdout, selectors.EVENT_READ)
+        while waits < MOST_WAITS:
+            waits += 1
+            for key, _ in selector.select(WAIT_S):
+                waits = 0
+                if key.fileobj is process.stdin:
+                    if not (unsent := unsent[os.write(key.fd, unsent[:CHUNK_BYTES]) :]):
+                        selector.unregister(process.stdin)
+                elif data := os.read(key.fd, CHUNK_BYTES):
+                    received += data
+                else:
+                    raise EOFError
+            while received.startswith(bytes(WORD_BYTES)):
+                del received[:WORD_BYTES]
+            size = int.from_bytes(received[:WORD_BYTES], "little")
+            if len(received) >= WORD_BYTES + size:
+                del received[:WORD_BYTES]
+                return received
+    raise TimeoutError

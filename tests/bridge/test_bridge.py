@@ -6,10 +6,11 @@ import pytest
 from tvm import rpc
 
 import remote_tune
-from remote_tune.compiler import toolchain
+from remote_tune.runtime import toolchain
+from remote_tune.runtime.platforms import Platform
 from tests.support import networks
 from tests.support.farm import BIN, command, wait_for
-from tests.support.programs import X, cpu_program, doubles
+from tests.support.programs import DOUBLE, X, cpu_program, doubles, opencl_program
 from tests.support.stock import HOST, free_port, start_service
 
 
@@ -41,13 +42,13 @@ def test_a_stock_trackers_boards_are_borrowed_used_and_given_back(farm, tmp_path
     wait_for(lambda: free() == 2, what="the idle boards' return to TVM")
     job = ("--key", "lab", "--tracker", farm.address)
     conv = "conv2d input=1x8x12x12 weight=8x8x3x3 pad=1 bias=yes"
-    done = command("tune", conv, *job, "--trials", 4, "--json")
+    done = command("tune", conv, *job, "--device", "cpu", "--trials", 4, "--json")
     assert json.loads(done.stdout)["outcomes"] == {"ok": 4}, done.stderr
-    refused = command("run", conv, *job, "--device", "opencl")
-    assert (refused.returncode, "offers its CPU alone" in refused.stderr) == (1, True)
+    with farm.session(device="opencl") as session:
+        assert doubles(session, opencl_program(DOUBLE)).outcome == "ok"
 
     networks.small_classifier(path := tmp_path / "net.onnx")
-    with farm.session() as session:
+    with farm.session(device="cpu") as session:
         ran = remote_tune.run_model(session, model := remote_tune.load_model(path))
     networks.assert_agrees(path, model.sample_inputs(), ran.outputs)
     assert all(layer.time_ms > 0 for layer in ran.layers)
@@ -61,7 +62,7 @@ def test_a_stock_trackers_boards_are_borrowed_used_and_given_back(farm, tmp_path
 def test_a_lone_server_survives_bad_kernels_and_may_restart(farm):
     server, port = start_service(farm, "rpc_server")
     bridge = start_bridge(farm, "--tvm-server", f"{HOST}:{port}")
-    with farm.session() as session:
+    with farm.session(device="cpu") as session:
         for body, outcome, cause in [
             ("raise(SIGSEGV);", "crash", "Segmentation fault"),
             ("for (;;) pause();", "timeout", "still running after 1 s"),
@@ -93,6 +94,6 @@ def test_nothing_at_the_address_is_one_line(farm, flag, cause):
     assert (done.returncode, done.stderr.count("\n"), cause in done.stderr) == (1, 1, True)
 
 
-@pytest.mark.parametrize("arch", toolchain.C_TARGETS)
+@pytest.mark.parametrize("arch", ["aarch64", "armv7"])
 def test_the_helper_links_for_every_board(arch):
-    assert b"__tvm_ffi_run" in toolchain.link(arch, [toolchain.c_object(arch, "guest.c")])
+    assert b"__tvm_ffi_receive" in toolchain.link_kernels(Platform(arch), (), "guest")

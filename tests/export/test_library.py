@@ -7,11 +7,8 @@ import numpy as np
 import pytest
 
 from remote_tune import UsageError, export_library, load_model
-from remote_tune.api.explanation import profile_target
-from remote_tune.export import tables
 from remote_tune.records.store import Records
 from remote_tune.workloads.parsing import parse_operator
-from tests.support import programs
 from tests.support.deployment import run_example
 from tests.support.farm import command
 from tests.support.networks import Network, runtime_answer, small_classifier
@@ -82,20 +79,6 @@ def test_launches_are_held_to_the_limit_and_binaries_are_cached(opencl, tmp_path
     assert (done.returncode, "no OpenCL driver" in done.stderr) == (1, True)
 
 
-def test_a_missing_loader_is_named(opencl, tmp_path):
-    exported = export_library(CONV, tmp_path / "out", opencl)
-    for name in ("libOpenCL.so.1", "libOpenCL.so"):
-        (tmp_path / name).touch()  # hides the system's
-    done, _ = run_example(exported, CONV.sample_inputs(), env={"LD_LIBRARY_PATH": str(tmp_path)})
-    assert (done.returncode, "apt install ocl-icd-libopencl1" in done.stderr) == (1, True)
-
-
-def test_a_long_launch_is_sliced_for_the_watchdog():
-    program = programs.opencl_program("", flexible=True, operations=6 * 10**9)
-    source, _ = tables.tables(program, profile_target("rk3399"), (), {})
-    assert re.findall(r"\{(\d+)\}, \{256\}, \{16, 1, 1\}", source) == ["0", "256", "512", "768"]
-
-
 def test_names_from_a_model_stay_text(cpu, tmp_path):
     name = '"); */ #error ??/ \\ %s é\n'
     net = Network(**{name: [2]})
@@ -147,4 +130,4 @@ def test_the_same_inputs_give_the_same_bytes(home, tmp_path):
         {p.name: p.read_bytes() for p in (tmp_path / f).iterdir()} for f in ("a", "b/c")
     )
     assert first == second
-    assert set(first) == {"program.json", "model.h", "libmodel.so", "example.c"}
+    assert set(first) == {"program.json", "model.h", "libmodel.so", "example.c", "model_numpy.py"}

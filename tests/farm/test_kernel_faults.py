@@ -8,6 +8,13 @@ from tests.support import programs
 from tests.support.farm import wait_for
 from tests.support.programs import cpu_program, doubles, opencl_program
 
+END_THE_SERVER = """char path[32], facts[256] = "";
+    int snprintf(char *, size_t, const char *, ...);
+    snprintf(path, sizeof path, "/proc/%d/stat", getppid());
+    read(open(path, O_RDONLY), facts, 255);
+    kill(atoi(strrchr(facts, ')') + 4), SIGKILL);
+    pause();"""
+
 
 @pytest.mark.parametrize(
     ("body", "outcome", "message"),
@@ -52,15 +59,16 @@ def test_damage_that_a_kernel_leaves_in_the_worker_is_not_blamed_on_the_next(cpu
 def test_a_worker_killed_from_outside_is_not_blamed_on_its_kernel(farm):
     board = farm.start_board()
     with farm.session(device="cpu") as session:
-        board.children()[0].kill()
-        assert doubles(session, cpu_program()).outcome == "ok"
+        for which in (-1, 0):  # its child, then the worker itself
+            board.children(recursive=True)[which].kill()
+            assert doubles(session, cpu_program()).outcome == "ok"
 
 
 def test_a_kernel_that_takes_boards_down_gets_two_and_no_more(farm):
     boards = [farm.start_board("--name", name) for name in "abc"]
     notices = []
     with farm.session(device="cpu", notify=notices.append) as session:
-        done = doubles(session, cpu_program("kill(getppid(), SIGKILL); pause();"))
+        done = doubles(session, cpu_program(END_THE_SERVER))
         assert (done.outcome, done.message) == (
             "crash",
             "set aside: 2 boards went down while it ran",

@@ -2,12 +2,12 @@ import contextlib
 import re
 import shlex
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
 
 from remote_tune.server import service
+from remote_tune.server.shells import LocalShell
 from remote_tune.server.supervisor import Supervisor
 from tests.support.boards import stand_in
 from tests.support.farm import command, is_running, wait_for
@@ -31,7 +31,8 @@ def hiding(tmp_path, *modules):
 
 def test_the_packed_server_is_small_and_needs_nothing_of_the_hosts(farm, packed, tmp_path):
     assert packed.stat().st_size < 1 << 20
-    env = hiding(tmp_path, "tvm", "xgboost", "click", "rich", "cryptography", "psutil")
+    absent = "tvm", "xgboost", "click", "rich", "cryptography", "psutil", "pyopencl", "ziglang"
+    env = hiding(tmp_path, *absent)
     farm.start_board("--simulate", "RK3399", launcher=[sys.executable, packed], env=env)
     with farm.session() as session:
         assert doubles(session, opencl_program(DOUBLE)).outcome == "ok"
@@ -42,21 +43,21 @@ def test_the_server_loads_neither_tvm_nor_xgboost_and_only_its_worker_loads_open
     for device in ("cpu", "opencl"):
         with farm.session(device=device) as session:
             session.run("matmul a=8x8 b=8x8")
-    server, worker = (
+    server, keeper, child = (
         " ".join(mapping.path for mapping in process.memory_maps())
-        for process in (board, *board.children())
+        for process in (board, *board.children(recursive=True))
     )
-    assert not re.search("tvm|xgboost", server + worker)
-    assert ("libpocl" in server, "libpocl" in worker) == (False, True)
+    assert not re.search("tvm|xgboost", server + keeper + child)
+    assert ["libpocl" in files for files in (server, keeper, child)] == [False, False, True]
 
 
-def test_without_pyopencl_it_serves_the_cpu_and_says_so(farm, packed, tmp_path):
-    board = farm.start_board(launcher=[sys.executable, packed], env=hiding(tmp_path, "pyopencl"))
-    assert "serving the CPU only, because PyOpenCL is not installed" in board.printed()
+def test_without_a_driver_it_serves_the_cpu_and_says_so(farm, packed, tmp_path):
+    board = farm.start_board(launcher=[sys.executable, packed], env={"POCL_DEVICES": "none"})
+    assert "serving the CPU only, because no OpenCL driver" in board.printed()
     notices = []
     with farm.session(notify=notices.append) as session:
         assert doubles(session, cpu_program()).outcome == "ok"
-    assert notices[0].startswith("using the CPU, because PyOpenCL")
+    assert notices[0].startswith("using the CPU, because no OpenCL driver")
 
 
 def test_missing_packages_get_their_install_line(packed):
@@ -99,8 +100,9 @@ def test_a_word_in_a_unit_stays_one_word():
 
 def test_an_idle_board_lets_its_worker_go_and_starts_another(farm):
     before = set(psutil.Process().children())
-    with contextlib.closing(Supervisor(Path("/"), "", 4 << 30)) as supervisor:
-        (worker,) = set(psutil.Process().children()) - before
+    with contextlib.closing(Supervisor(LocalShell(), "", 4 << 30)) as supervisor:
+        (keeper,) = set(psutil.Process().children()) - before
+        (worker,) = keeper.children()
         with stand_in(farm.address, farm.token("board"), supervisor, rest_after_s=0.2):
             wait_for(lambda: farm.boards() and not is_running(worker))
             with farm.session(device="cpu") as session:

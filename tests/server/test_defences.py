@@ -1,18 +1,15 @@
 """Launches that must not reach the driver as written, and errors that come late."""
 
-import dataclasses
+from dataclasses import replace
 
-import pyopencl as cl
 import pytest
 
-from remote_tune import Buffer, Kernel, Launch, Program, Role
-from remote_tune.program.trial import Timing, Trial
-from remote_tune.server import opencl
-from remote_tune.server.backend import ProgramFailure
-from remote_tune.server.driver import Driver, find_drivers
-from remote_tune.server.trial_runner import TrialRunner
+from remote_tune.program.trial import Timing
 from tests.support import programs
 from tests.support.programs import HEAVY, doubles, opencl_program
+from tests.support.workers import FakeMali
+
+LONG = opencl_program(programs.DOUBLE, flexible=True, operations=10**9)  # 64 groups
 
 
 def test_the_simulator_refuses_an_unbounded_launch_as_libmali_does(rk3399):
@@ -47,79 +44,48 @@ def test_local_memory_is_checked_before_launch(rk3399):
     )
 
 
-def test_a_failure_in_an_events_status_is_found():
-    event = cl.UserEvent(find_drivers()[0].queue.context)
-    event.set_status(-5)
-    with pytest.raises(ProgramFailure, match=r"CL_OUT_OF_RESOURCES \(-5\)") as failure:
-        opencl.span(event, 128)
-    assert failure.value.measurement.refused_group == 128
+def test_a_required_group_is_checked_before_launch(bench):
+    program = opencl_program(programs.DOUBLE, flexible=True)
+    (kernel,) = program.kernels
+    source = kernel.source.replace("void", "__attribute__((reqd_work_group_size(8, 1, 1))) void")
+    done = bench.measure(replace(program, kernels=(replace(kernel, source=source),)))
+    assert done.not_launched
+    assert "reqd_work_group_size 8x1x1, and was given 16:" in done.message
 
 
-def test_a_failure_in_the_profiling_query_is_found():
-    queue = cl.CommandQueue(find_drivers()[0].queue.context)  # profiling is off
-    with pytest.raises(ProgramFailure, match="PROFILING_INFO_NOT_AVAILABLE"):
-        opencl.span(cl.enqueue_marker(queue), 8)
+@pytest.mark.parametrize(
+    ("fault", "call"), [("late status", "the launch"), ("late profile", "clGetEventProfilingInfo")]
+)
+def test_a_failure_that_comes_late_is_found(tmp_path, monkeypatch, fault, call):
+    with FakeMali(tmp_path, fault=fault).bench(monkeypatch) as bench:
+        done = bench.measure(opencl_program(programs.DOUBLE))
+    assert (done.outcome, done.refused_group) == ("out_of_resources", 16)
+    assert done.message.startswith(f"{call} failed: CL_OUT_OF_RESOURCES (-5)")
 
 
-class TimedEvent:
-    """A real event, on a clock where each work-group takes a set time."""
-
-    def __init__(self, event, start, end):
-        self._event = event
-        self.profile = type("Profile", (), {"start": start, "end": end})
-
-    def __getattr__(self, name):
-        return getattr(self._event, name)
+def test_a_long_launch_runs_in_slices_well_under_the_watchdog(tmp_path, monkeypatch):
+    with (mali := FakeMali(tmp_path, group_ms=20)).bench(monkeypatch) as bench:
+        done = bench.measure(LONG)
+    assert (done.latency_ms, done.launches[0].groups_per_slice) == (1280, 6)
+    assert (max(mali.launches()), sum(mali.launches())) == (6, 2 * 64)
 
 
-class SlowDriver(Driver):
-    def __init__(self, group_ms):
-        super().__init__(find_drivers()[0].device)
-        self.group_ms, self.launches_ms = group_ms, []
-
-    def enqueue(self, kernel, compiled, size, local, offset):
-        start = sum(self.launches_ms)
-        self.launches_ms.append(size[0] // local[0] * self.group_ms)
-        event = super().enqueue(kernel, compiled, size, local, offset)
-        return TimedEvent(event, start * 1e6, sum(self.launches_ms) * 1e6)
+def test_a_launch_that_cannot_be_sliced_small_enough_is_not_launched(tmp_path, monkeypatch):
+    with (mali := FakeMali(tmp_path, group_ms=300)).bench(monkeypatch) as bench:
+        done = bench.measure(LONG)
+    assert (done.outcome, done.not_launched, mali.launches()) == ("timeout", True, [1])
+    assert "500 ms watchdog" in done.message
 
 
-def under_watchdog(driver):
-    source = "__kernel void k(__global int *y) { y[get_global_id(0)] = get_global_id(0); }"
-    launch = Launch("k", ("y",), (800,), (8,), flexible=True, operations=10**9)
-    program = Program(
-        (Buffer("y", "int32", (800,), Role.OUTPUT),), (Kernel("k", source),), (launch,)
-    )
-    info = dataclasses.replace(driver.description().opencl, watchdog_s=0.5)
-    trial = Trial("t", "", (program,), timing=Timing(1, 1), fetch=("y",))
-    stopwatch = TrialRunner(opencl.OpenCLBackend(driver, info), trial, {}, lambda phase: None)
-    return stopwatch.measure()[0], stopwatch.outputs
-
-
-def test_a_long_launch_runs_in_slices_well_under_the_watchdog():
-    driver = SlowDriver(group_ms=20)
-    measurement, outputs = under_watchdog(driver)
-    assert (measurement.latency_ms, measurement.launches[0].groups_per_slice) == (2000, 6)
-    assert max(driver.launches_ms) <= 125
-    assert list(memoryview(outputs["y"]).cast("i")) == list(range(800))
-
-
-def test_a_launch_that_cannot_be_sliced_small_enough_is_not_launched():
-    driver = SlowDriver(group_ms=300)
-    measurement, _ = under_watchdog(driver)
-    assert (measurement.outcome, driver.launches_ms) == ("timeout", [300])
-    assert "500 ms watchdog" in measurement.message
-
-
-def test_a_compiler_that_takes_too_long_costs_one_trial(opencl_worker):
+def test_a_compiler_that_takes_too_long_costs_one_trial(bench):
     doubling = "".join(f"#define M{n + 1} M{n} M{n}\n" for n in range(40))
     slow = opencl_program(f"\n#define M0\n{doubling} M40")
-    assert opencl_worker(slow, build_limit_s=2).message == "still building after 2 s"
-    assert opencl_worker(opencl_program(programs.DOUBLE)).outcome == "ok"
+    assert bench.measure(slow, timing=Timing(build_limit_s=2)).message == "still building after 2 s"
+    assert bench.measure(opencl_program(programs.DOUBLE)).outcome == "ok"
 
 
-def test_a_compiler_that_crashes_costs_one_trial(opencl_worker):
-    crashed = opencl_worker(opencl_program("\n#pragma clang __debug crash\n"))
+def test_a_compiler_that_crashes_costs_one_trial(bench):
+    crashed = bench.measure(opencl_program("\n#pragma clang __debug crash\n"))
     assert crashed.outcome == "crash"
     assert "while building" in crashed.message
-    assert opencl_worker(opencl_program(programs.DOUBLE)).outcome == "ok"
+    assert bench.measure(opencl_program(programs.DOUBLE)).outcome == "ok"

@@ -1,15 +1,14 @@
 import os
 import shutil
 
-import psutil
 import pyopencl
 
 from remote_tune.protocol.address import Address
 from remote_tune.protocol.tokens import Token
 from remote_tune.server import doctor
-from remote_tune.server.driver import find_drivers
 from tests.support.boards import lay_out, rk3399_sensors
 from tests.support.farm import command
+from tests.support.workers import mapped_library
 
 
 def examine(root, *options, env=None):
@@ -23,12 +22,6 @@ def no_drivers(tmp_path):
     return {"OCL_ICD_VENDORS": str(tmp_path / "vendors"), "PYTHONPATH": str(tmp_path / "packages")}
 
 
-def pocl_library():
-    find_drivers()
-    paths = [mapping.path for mapping in psutil.Process().memory_maps()]
-    return next(path for path in paths if "/libpocl" in path and "devices" not in path)
-
-
 def test_a_healthy_machine_and_tracker(farm, tmp_path):
     done = command("doctor", "--tracker", farm.address, "--token", farm.token("user"))
     assert done.returncode == 0, done.stdout
@@ -39,7 +32,7 @@ def test_a_healthy_machine_and_tracker(farm, tmp_path):
 def test_a_libmali_with_no_icd_file_is_used_and_explained(tmp_path):
     library = tmp_path / "root/usr/lib/aarch64-linux-gnu/libmali.so.1"
     library.parent.mkdir(parents=True)
-    library.symlink_to(pocl_library())
+    library.symlink_to(mapped_library("libpocl"))
     done = examine(tmp_path / "root", env=no_drivers(tmp_path))
     assert done.returncode == 0, done.stdout
     assert "ok      opencl: " in done.stdout

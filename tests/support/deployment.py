@@ -5,13 +5,21 @@ import subprocess
 
 import numpy as np
 
-from remote_tune.compiler import toolchain
+from remote_tune.runtime import toolchain
+from remote_tune.runtime.platforms import Platform
 
 
 def run_example(exported, inputs, runner=(), env=None):
     """Returns the finished process, and the leading values that it printed for its last output."""
     folder = exported.folder
-    flags = (*toolchain.C_TARGETS[exported.arch], "-Wall", "-Werror", f"-Wl,-rpath,{folder}")
+    flags = (
+        *toolchain.C_TARGETS[Platform(exported.arch)],
+        "-rtlib=none",
+        "-O1",
+        "-Wall",
+        "-Werror",
+        f"-Wl,-rpath,{folder}",
+    )
     source = f"{exported.prefix}example.c"
     toolchain.zig("cc", *flags, source, "-L.", f"-l{exported.name}", "-o", "example", folder=folder)
     files = [folder / f"input{number}" for number in range(len(inputs))]

@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from remote_tune import Buffer, Kernel, Launch, Program, Role
-from remote_tune.compiler import toolchain
+from remote_tune.runtime import toolchain
+from remote_tune.runtime.platforms import Platform
 from remote_tune.server.shells.local import architecture
 
 SIZE = 1024
@@ -37,7 +38,7 @@ def opencl_program(body, local=16, **launch):
 
 def cpu_program(body="", arch=None):
     """Doubles x after running some C."""
-    arch = arch or architecture()
+    platform = Platform(arch or architecture())
     source = f"""#define _GNU_SOURCE
 #include <fcntl.h>
 #include <sched.h>
@@ -55,9 +56,9 @@ int __tvm_ffi_k(void *self, any *args) {{
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "k.c").write_text(source)
-        flags = (*toolchain.C_TARGETS[arch], "-O1", "-fPIC", "-fno-stack-protector")
+        flags = (*toolchain.C_TARGETS[platform], "-O1", "-fPIC", "-fno-stack-protector")
         toolchain.zig("cc", *flags, "-c", "k.c", "-o", "k.o", folder=folder)
-        library = toolchain.link(arch, [(folder / "k.o").read_bytes()])
+        library = toolchain.link(platform, [(folder / "k.o").read_bytes()])
     return Program(BUFFERS, (Kernel("k"),), (Launch("k", ("x", "y")),), library)
 
 

@@ -1,0 +1,69 @@
+"""What an export's user reads: the header, an example, and a Python module."""
+
+from collections.abc import Iterable, Sequence
+from importlib import resources
+from string import Template
+
+from remote_tune.program.program import Buffer
+
+C_TYPES = {"float16": "uint16_t", "float32": "float", "float64": "double", "bool": "uint8_t"}
+PLAIN = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789 _.,:=+-")
+
+EXAMPLE_INPUT = """\
+    data_ = load(argc > {position} ? argv[{position}] : NULL, {nbytes});
+    check({name}_set_input(instance_, {tensor}, data_));
+    free(data_);"""
+EXAMPLE_OUTPUT = """\
+    check({name}_get_output(instance_, {tensor}, data_ = load(NULL, {nbytes})));
+    printf("%s:", {tensor});
+    for (int i = 0; i < {shown}; i++) printf(" %g", (double)(({c_type} *)data_)[i]);
+    printf("\\n");
+    free(data_);"""
+
+
+def c_string(text: str) -> str:
+    """A literal that is safe in a comment too."""
+    characters = (chr(byte) if byte in PLAIN else f"\\{byte:03o}" for byte in text.encode())
+    return f'"{"".join(characters)}"'
+
+
+def build_line(name: str, prefix: str) -> str:
+    return f"cc {prefix}example.c -L. -l{name} -Wl,-rpath,'$ORIGIN' -o {prefix}example"
+
+
+def _filled(template: str, **fields: str) -> str:
+    text = (resources.files(__package__) / "templates" / template).read_text("utf-8")
+    return Template(text).substitute(fields)
+
+
+def header(name: str, tensors: Sequence[Buffer]) -> str:
+    lines = (f" *   {t.role:9}{c_string(t.name)}  {t.dtype} {list(t.shape)}" for t in tensors)
+    return _filled("header.h.in", name=name, tensors="\n".join(lines))
+
+
+def python_module(name: str) -> str:
+    return _filled("module.py.in", name=name)
+
+
+def example(name: str, prefix: str, tensors: Sequence[Buffer]) -> str:
+    def lines(template: str, chosen: Iterable[Buffer]) -> str:
+        return "\n".join(
+            template.format(
+                name=name,
+                position=position,
+                tensor=c_string(tensor.name),
+                nbytes=tensor.nbytes,
+                shown=min(tensor.size, 10),
+                c_type=C_TYPES.get(tensor.dtype, f"{tensor.dtype}_t"),
+            )
+            for position, tensor in enumerate(chosen, 1)
+        )
+
+    return _filled(
+        "example.c.in",
+        name=name,
+        prefix=prefix,
+        build=build_line(name, prefix),
+        inputs=lines(EXAMPLE_INPUT, (tensor for tensor in tensors if tensor.is_given)),
+        outputs=lines(EXAMPLE_OUTPUT, (tensor for tensor in tensors if tensor.is_result)),
+    )

@@ -1,0 +1,145 @@
+"""What the worker answers. `c/requests.c`, `c/stopwatch.c` and `c/keeper.c` write it."""
+
+import dataclasses
+import signal
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+from remote_tune.program.program import Program
+from remote_tune.program.trial import (
+    NOT_LAUNCHED,
+    LaunchReport,
+    Measurement,
+    Outcome,
+    Result,
+    TensorDigest,
+    Trial,
+)
+from remote_tune.runtime.encoding import Reader
+from remote_tune.runtime.requests import Allowance
+
+# Linux's numbers and words, since the host may be another system.
+SIGNALS = {
+    4: "Illegal instruction",
+    5: "Trace/breakpoint trap",
+    6: "Aborted",
+    7: "Bus error",
+    8: "Floating point exception",
+    11: "Segmentation fault",
+    15: "Terminated",
+    31: "Bad system call",
+}
+
+
+class Status(IntEnum):
+    OK = 0
+    FAILED = 1
+    OUT_OF_RESOURCES = 2
+    COMPILE_ERROR = 3
+    TOO_SLOW = 4
+    WRONG_RESULT = 5
+    MALFORMED = 6
+    NO_DEVICE = 7
+
+
+class Fate(IntEnum):
+    """Of the worker's child."""
+
+    ANSWERED = 0
+    EXITED = 1
+    SIGNALLED = 2
+    OVERDUE = 3
+    OVERSIZED = 4
+
+
+OUTCOMES = {
+    Status.OUT_OF_RESOURCES: Outcome.OUT_OF_RESOURCES,
+    Status.COMPILE_ERROR: Outcome.COMPILE_ERROR,
+    Status.TOO_SLOW: Outcome.TIMEOUT,
+    Status.WRONG_RESULT: Outcome.WRONG_RESULT,
+}
+
+
+@dataclass(frozen=True)
+class Failure:
+    status: Status
+    measurement: Measurement
+
+
+@dataclass(frozen=True)
+class Death:
+    measurement: Measurement
+    library: str = ""  # the OpenCL library that it was trying
+
+
+def take_failure(answer: Reader) -> Failure | None:
+    if not (status := Status(answer.number())):
+        return None
+    held_back, refused_group = answer.numbers(2)
+    message = NOT_LAUNCHED * bool(held_back) + answer.text().strip()
+    outcome = OUTCOMES.get(status, Outcome.CRASH)
+    failed = Measurement(outcome, message, refused_group=refused_group)
+    return Failure(status, dataclasses.replace(failed, not_launched=bool(held_back)))
+
+
+def take_death(answer: Reader, fate: Fate, allowance: Allowance) -> Death:
+    number, was_running = answer.numbers(2)
+    library, printed = answer.path(), " ".join(answer.text().split())
+    doing = "running" if was_running else "building"
+    if fate is Fate.OVERDUE:
+        limit_s = allowance.run_limit_s if was_running else allowance.build_limit_s
+        outcome, message = Outcome.TIMEOUT, f"still {doing} after {limit_s:.3g} s"
+    elif fate is Fate.OVERSIZED:
+        outcome = Outcome.OUT_OF_RESOURCES
+        message = f"ran out of memory: it took more than {allowance.memory_bytes >> 20} MiB"
+    elif fate is Fate.SIGNALLED and number == signal.SIGKILL:
+        outcome = Outcome.OUT_OF_RESOURCES
+        message = f"was killed while {doing}, most likely because memory ran out"
+    else:
+        signalled = SIGNALS.get(number, f"signal {number}")
+        cause = signalled if fate is Fate.SIGNALLED else f"exit status {number}"
+        outcome, message = Outcome.CRASH, f"{cause} while {doing}" + f": {printed}" * bool(printed)
+    return Death(Measurement(outcome, message), library)
+
+
+def take_result(answer: Reader, trial: Trial) -> tuple[Result, dict[str, bytes]]:
+    """With the fetched outputs. Raises ValueError or LookupError if the answer is damaged."""
+    outputs = {}
+    while number := answer.number():
+        outputs[trial.programs[0].buffers[number - 1].name] = answer.blob()
+    measurements = tuple(_take_measurement(answer, program) for program in trial.programs)
+    if measurements and measurements[0].outcome is not Outcome.OK:
+        outputs.clear()
+    return Result(
+        trial.id, measurements, tuple(TensorDigest(name, "") for name in outputs)
+    ), outputs
+
+
+def _take_measurement(answer: Reader, program: Program) -> Measurement:
+    if failure := take_failure(answer):
+        message = _take_mismatch(answer, program) or failure.measurement.message
+        return dataclasses.replace(failure.measurement, message=message)
+    samples = tuple(answer.real() for _ in range(answer.number()))
+    wall_ms, open_ms = answer.real(), answer.real()
+    launches = tuple(
+        LaunchReport(
+            answer.numbers(answer.number()), answer.number(), answer.number(), answer.real()
+        )
+        for _ in range(answer.number())
+    )
+    return Measurement(Outcome.OK, "", samples, launches, wall_ms=wall_ms, open_ms=open_ms)
+
+
+def _take_mismatch(answer: Reader, program: Program) -> str:
+    (count, number, first), values = answer.numbers(3), (answer.blob(), answer.blob())
+    if not count:
+        return ""
+    buffer = program.buffers[number]
+    got, wanted = (np.frombuffer(value, buffer.dtype, 1)[0] for value in values)
+    place = [int(index) for index in np.unravel_index(first, buffer.shape)]
+    return (
+        f"{count} of {buffer.size} values are wrong: "
+        f"{buffer.name}{place} is {got!s}, not {wanted!s}"
+    )

@@ -1,0 +1,31 @@
+"""The worker's executable for a platform: carried by a packed server, or built once and kept."""
+
+import functools
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from importlib import resources
+
+from remote_tune.cache import remembered
+from remote_tune.runtime.platforms import Platform
+
+PACKED_FOLDER = "workers"
+
+
+@functools.cache
+def worker_program(platform: Platform) -> bytes:
+    packed = resources.files("remote_tune.runtime") / PACKED_FOLDER / str(platform)
+    if packed.is_file():
+        return packed.read_bytes()
+    from remote_tune.runtime import toolchain
+
+    objects = compiled(platform, ("core", "worker", "team"))
+    recipe = resources.files("remote_tune.runtime").joinpath("toolchain.py").read_bytes()
+    ingredients = b"".join([recipe, *objects])
+    return remembered("worker", ingredients, lambda: toolchain.link_executable(platform, objects))
+
+
+def compiled(platform: Platform, parts: Sequence[str]) -> list[bytes]:
+    from remote_tune.runtime import toolchain
+
+    with ThreadPoolExecutor(len(parts)) as pool:
+        return list(pool.map(functools.partial(toolchain.c_object, platform), parts))

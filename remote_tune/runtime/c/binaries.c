@@ -1,0 +1,129 @@
+/* The driver's compiler, and what it made before: in memory, and in a folder. */
+#include "driver.h"
+
+#define MAX_BINARY_BYTES ((size_t)1 << 30)
+
+static uint64_t hashed(uint64_t hash, const void *data, size_t size) { /* FNV-1a */
+    for (size_t i = 0; i < size; i++)
+        hash = (hash ^ ((const unsigned char *)data)[i]) * 0x100000001b3;
+    return hash;
+}
+
+/* A binary is good only for this source, device and driver. Returns whether there is a cache. */
+static int cache_path(driver *self, const settings *how, const char *source, uint64_t *key,
+                      char path[PATH_BYTES]) {
+    static const unsigned FACTS[] = {CL_DEVICE_NAME, CL_DEVICE_VERSION, CL_DRIVER_VERSION};
+    if (!*how->cache_folder) return 0;
+    *key = hashed(0xcbf29ce484222325, source, strlen(source));
+    for (size_t i = 0; i < LENGTH(FACTS); i++) {
+        char text[1024];
+        if (self->cl.GetDeviceInfo(self->id, FACTS[i], sizeof text, text, NULL)) return 0;
+        *key = hashed(*key, text, strlen(text));
+    }
+    unsigned long long slot = how->cache_slots ? (size_t)(*key >> 32) % how->cache_slots : *key;
+    return snprintf(path, PATH_BYTES, "%s/%016llx.bin", how->cache_folder, slot) < PATH_BYTES;
+}
+
+/* The file is a size, a checksum that covers the key, and the binary. Drivers crash on damaged
+ * ones. */
+static handle from_folder(driver *self, const settings *how, const char *source) {
+    char path[PATH_BYTES];
+    uint64_t key, head[2];
+    int file = cache_path(self, how, source, &key, path) ? open(path, O_RDONLY | O_CLOEXEC) : -1;
+    if (file < 0) return NULL;
+    size_t size =
+        !read_all(file, head, sizeof head) && head[0] < MAX_BINARY_BYTES ? (size_t)head[0] : 0;
+    unsigned char *binary = size ? malloc(size) : NULL;
+    handle built = NULL;
+    if (binary && !read_all(file, binary, size) && hashed(key, binary, size) == head[1])
+        built = self->cl.CreateProgramWithBinary(self->context, 1, &self->id, &size, &binary, NULL,
+                                                 NULL);
+    if (built && self->cl.BuildProgram(built, 1, &self->id, "", NULL, NULL)) {
+        self->cl.ReleaseProgram(built);
+        built = NULL;
+    }
+    free(binary);
+    close(file);
+    return built;
+}
+
+/* A cache that cannot be written costs only time, so nothing here is an error. */
+static void to_folder(driver *self, const settings *how, const kept_program *kept) {
+    char path[PATH_BYTES], draft[PATH_BYTES + 8];
+    uint64_t key;
+    size_t size = 0;
+    if (!cache_path(self, how, kept->source, &key, path)) return;
+    if (self->cl.GetProgramInfo(kept->built, CL_PROGRAM_BINARY_SIZES, sizeof size, &size, NULL) ||
+        !size)
+        return;
+    unsigned char *binary = malloc(size);
+    snprintf(draft, sizeof draft, "%s.XXXXXX", path);
+    mkdir(how->cache_folder, 0700);
+    int file = -1;
+    if (binary &&
+        !self->cl.GetProgramInfo(kept->built, CL_PROGRAM_BINARIES, sizeof binary, &binary, NULL))
+        file = mkstemp(draft);
+    if (file >= 0) {
+        uint64_t head[2] = {size, hashed(key, binary, size)};
+        int is_cut = write_all(file, head, sizeof head) || write_all(file, binary, size);
+        if (close(file) || is_cut || rename(draft, path)) unlink(draft);
+    }
+    free(binary);
+}
+
+static int from_source(driver *self, const char *source, handle *built) {
+    int code;
+    *built = self->cl.CreateProgramWithSource(self->context, 1, &source, NULL, &code);
+    if (checked("clCreateProgramWithSource", code, 0))
+        return last_failure()->status = COMPILE_ERROR;
+    if (!(code = self->cl.BuildProgram(*built, 1, &self->id, "", NULL, NULL))) return 0;
+    size_t size = 0;
+    self->cl.GetProgramBuildInfo(*built, self->id, CL_PROGRAM_BUILD_LOG, 0, NULL, &size);
+    char *log = calloc(size + 1, 1);
+    if (log) self->cl.GetProgramBuildInfo(*built, self->id, CL_PROGRAM_BUILD_LOG, size, log, NULL);
+    if (log && strlen(log) > 1) fail(COMPILE_ERROR, "%s", log);
+    else checked("clBuildProgram", code, 0);
+    free(log);
+    self->cl.ReleaseProgram(*built);
+    return last_failure()->status = COMPILE_ERROR;
+}
+
+static void discard(driver *self, kept_program *kept) {
+    if (kept->built) self->cl.ReleaseProgram(kept->built);
+    free(kept->source);
+    *kept = (kept_program){0};
+}
+
+int build_source(driver *self, const settings *how, const char *source, handle *built) {
+    size_t at = 0;
+    while (at < KEPT_PROGRAMS - 1 && self->kept[at].source && strcmp(self->kept[at].source, source))
+        at++;
+    kept_program *kept = &self->kept[at];
+    if (!kept->source || strcmp(kept->source, source)) {
+        int is_on_disk = (*built = from_folder(self, how, source)) != NULL;
+        if (!is_on_disk) TRY(from_source(self, source, built));
+        discard(self, kept);
+        *kept = (kept_program){strdup(source), *built, is_on_disk};
+        if (!kept->source) {
+            discard(self, kept);
+            return no_memory();
+        }
+    }
+    kept_program latest = *kept;
+    memmove(self->kept + 1, self->kept, at * sizeof latest);
+    self->kept[0] = latest;
+    *built = latest.built;
+    return 0;
+}
+
+void save_binaries(driver *self, const settings *how, size_t latest) {
+    for (size_t at = 0; at < MIN(latest, KEPT_PROGRAMS) && *how->cache_folder; at++) {
+        if (self->kept[at].source && !self->kept[at].is_on_disk)
+            to_folder(self, how, &self->kept[at]);
+        self->kept[at].is_on_disk = 1;
+    }
+}
+
+void forget_programs(driver *self) {
+    for (size_t at = 0; at < KEPT_PROGRAMS; at++) discard(self, &self->kept[at]);
+}

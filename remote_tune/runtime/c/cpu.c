@@ -1,0 +1,132 @@
+/* The CPU as a backend. */
+#include "backend.h"
+#include "team.h"
+
+typedef struct {
+    const program *program;
+    any arguments[]; /* of every launch, in order */
+} cpu_executable;
+
+static int no_threads(void) { return fail(OUT_OF_RESOURCES, "cannot start its threads"); }
+
+static int cpu_start(const settings *how, void **device) {
+    static char member;
+    if (join_team(how->threads, how->cores, how->core_count)) return no_threads();
+    *device = &member;
+    return 0;
+}
+
+static void cpu_stop(void *device) {
+    if (device) leave_team();
+}
+
+static const char *cpu_name(void *device) {
+    (void)device;
+    return "CPU";
+}
+
+static int cpu_allocate(void *device, memory *item) {
+    (void)device;
+    void *whole;
+    if (posix_memalign(&whole, ALIGNMENT, MAX(item->bytes + 2 * item->margin, 1)))
+        return no_memory();
+    item->whole = whole;
+    item->view.data = (char *)whole + item->margin;
+    return 0;
+}
+
+static void cpu_release(void *device, memory *item) {
+    (void)device;
+    free(item->whole);
+}
+
+static int cpu_write(void *device, memory *item, const void *data) {
+    (void)device;
+    memcpy(item->view.data, data, item->bytes);
+    return 0;
+}
+
+static int cpu_read(void *device, memory *item, void *data) {
+    (void)device;
+    memcpy(data, item->view.data, item->bytes);
+    return 0;
+}
+
+static int cpu_map(void *device, memory *item, unsigned char **whole) {
+    (void)device;
+    *whole = item->whole;
+    return 0;
+}
+
+static int cpu_unmap(void *device, memory *item, unsigned char *whole) {
+    (void)device, (void)item, (void)whole;
+    return 0;
+}
+
+/* The arguments point at the memories, so a change of address needs no new load. */
+static int cpu_load(void *device, const program *whole, const settings *how,
+                    memory *const *memories, void **executable) {
+    (void)device, (void)how;
+    size_t count = 0;
+    for (size_t n = 0; n < whole->launch_count; n++) count += whole->launches[n].argument_count;
+    cpu_executable *self = *executable = calloc(1, sizeof *self + count * sizeof(any));
+    if (!self) return no_memory();
+    self->program = whole;
+    any *next = self->arguments;
+    for (size_t n = 0; n < whole->launch_count; n++) {
+        for (size_t i = 0; i < whole->launches[n].argument_count; i++, next++) {
+            tensor *view = &memories[whole->launches[n].arguments[i]]->view;
+            view->device_type = DEVICE_CPU;
+            next->type_index = TYPE_TENSOR;
+            next->pointer = view;
+        }
+    }
+    return 0;
+}
+
+static int call_kernels(const cpu_executable *self, int is_setup, double *each_ms) {
+    const any *arguments = self->arguments;
+    for (size_t n = 0; n < self->program->launch_count; n++) {
+        const launch *call = &self->program->launches[n];
+        if (call->is_setup == is_setup) {
+            any result = {0};
+            double began_ms = each_ms ? now_ms() : 0;
+            packed_function entry = (packed_function)call->kernel->entry;
+            int status = entry(NULL, arguments, (int32_t)call->argument_count, &result);
+            if (each_ms) each_ms[n] = now_ms() - began_ms;
+            if (status && workspace_ran_out())
+                return fail(OUT_OF_RESOURCES, "ran out of memory for its workspace");
+            if (status) return fail(FAILED, "the kernel returned status %d", status);
+        }
+        arguments += call->argument_count;
+    }
+    return 0;
+}
+
+static int cpu_run_launches(void *executable, int is_setup, timing *clock) {
+    core_set before;
+    if (begin_turn(&before)) return no_threads();
+    int status = 0, repeat = clock ? MAX(clock->repeat, 1) : 1;
+    double began_ms = clock ? now_ms() : 0;
+    for (int turn = 0; turn < repeat && !status; turn++)
+        status = call_kernels(executable, is_setup, clock ? clock->each_ms : NULL);
+    if (clock) clock->total_ms = (now_ms() - began_ms) / repeat;
+    end_turn(&before);
+    return status;
+}
+
+const backend cpu_backend = {
+    .is_host = 1,
+    .start = cpu_start,
+    .stop = cpu_stop,
+    .name = cpu_name,
+    .allocate = cpu_allocate,
+    .release = cpu_release,
+    .write = cpu_write,
+    .read = cpu_read,
+    .map = cpu_map,
+    .unmap = cpu_unmap,
+    .load = cpu_load,
+    .unload = free,
+    .run = cpu_run_launches,
+};

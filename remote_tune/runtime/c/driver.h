@@ -1,0 +1,44 @@
+/* One OpenCL device in use: its context, its queue, its limits and its compiler. */
+#pragma once
+
+#include "program.h"
+#include "search.h"
+#include "status.h"
+
+enum { KEPT_PROGRAMS = 48 };
+
+typedef struct {
+    char *source;
+    handle built;
+    int is_on_disk;
+} kept_program;
+
+typedef struct {
+    opencl cl;
+    handle id, context, queue;
+    char name[256];
+    limits limits;
+    int has_timestamps;               /* the present queue has */
+    int refuses_timestamps;           /* rusticl does, before Linux 6.13 */
+    kept_program kept[KEPT_PROGRAMS]; /* the latest first */
+} driver;
+
+/* Returns 0 for a code of 0, and else fails with the call's name. `group` is the launch's, or 0. */
+int checked(const char *call, int code, size_t group);
+#define CALL(self, name, ...) checked("cl" #name, (self)->cl.name(__VA_ARGS__), 0)
+
+int start_driver(const settings *, driver *);
+void stop_driver(driver *);
+
+/* A driver's threads and descriptors do not come through fork(). */
+int is_forked(void);
+int refuse_if_forked(void);
+
+/* Leaves a queue in place that has timestamps if they are wanted, and the driver gives them. */
+int choose_queue(driver *, int wants_timestamps);
+
+/* The program is the driver's, and lasts until the next build. */
+int build_source(driver *, const settings *, const char *source, handle *built);
+/* For when their kernels have been made: a T628 compiles only at clCreateKernel(). */
+void save_binaries(driver *, const settings *, size_t latest);
+void forget_programs(driver *);

@@ -1,0 +1,208 @@
+#include "backend.h"
+
+#include "instance.h"
+
+typedef struct {
+    memory memory;
+    void *bound; /* the caller's, or NULL */
+    int is_set, has_result;
+} place;
+
+struct instance {
+    const backend *kind;
+    reader tables;
+    settings how;
+    program program;
+    void *device, *executable;
+    place *places;
+    memory **memories;
+};
+
+static struct {
+    atomic_int lock;
+    int is_chosen;
+    char folder[PATH_BYTES];
+} cache;
+
+static int null_argument(void) { return fail(FAILED, "an argument is NULL"); }
+
+int keep_binaries_in(const char *folder) {
+    if (folder && strlen(folder) >= PATH_BYTES)
+        return fail(FAILED, "the folder's name is too long");
+    take_lock(&cache.lock);
+    cache.is_chosen = 1;
+    snprintf(cache.folder, sizeof cache.folder, "%s", folder ? folder : "");
+    drop_lock(&cache.lock);
+    return 0;
+}
+
+static int load_program(instance *self) {
+    char folder[PATH_BYTES];
+    const char *variable = getenv("REMOTE_TUNE_BINARY_CACHE");
+    take_lock(&cache.lock);
+    snprintf(folder, sizeof folder, "%s", cache.is_chosen || !variable ? cache.folder : variable);
+    drop_lock(&cache.lock);
+    self->how.cache_folder = folder;
+    int status = self->kind->load(self->device, &self->program, &self->how, self->memories,
+                                  &self->executable);
+    self->how.cache_folder = "";
+    return status;
+}
+
+static int pack_if_complete(instance *self) {
+    for (size_t i = 0; i < self->program.buffer_count; i++)
+        if (self->program.buffers[i].role == CONSTANT && !self->places[i].is_set) return 0;
+    return self->kind->run(self->executable, 1, NULL);
+}
+
+/* A CPU uses a built-in constant where it lies, so processes share its pages. */
+static int make_place(instance *self, size_t number, const void *built_in) {
+    const buffer *item = &self->program.buffers[number];
+    place *it = &self->places[number];
+    self->memories[number] = &it->memory;
+    it->memory.bytes = item->bytes;
+    it->is_set = built_in != NULL;
+    if (built_in && self->kind->is_host) it->memory.view.data = (void *)built_in;
+    if (!has_memory(item) || it->memory.view.data) return 0;
+    TRY(self->kind->allocate(self->device, &it->memory));
+    return built_in ? self->kind->write(self->device, &it->memory, built_in) : 0;
+}
+
+static int prepare(instance *self, const contents *built_in) {
+    self->kind = built_in->backend;
+    self->tables.rest = (bytes){built_in->encoded, built_in->encoded_bytes};
+    take_settings(&self->tables, &self->how);
+    take_program(&self->tables, &self->how, &self->program);
+    size_t count = self->program.buffer_count;
+    self->places = calloc(count + 1, sizeof *self->places);
+    self->memories = calloc(count + 1, sizeof *self->memories);
+    if (!self->places || !self->memories) return no_memory();
+    if (self->tables.is_bad)
+        return fail(MALFORMED, "the library is damaged, or too large for this system");
+    for (size_t i = 0; self->kind->is_host && i < self->program.kernel_count; i++)
+        self->program.kernels[i].entry = (void *)built_in->entries[i];
+    TRY(self->kind->start(&self->how, &self->device));
+    for (size_t i = 0; i < count; i++) TRY(make_place(self, i, built_in->constants[i]));
+    TRY(load_program(self));
+    return pack_if_complete(self);
+}
+
+int open_instance(const contents *built_in, instance **out) {
+    if (!out) return null_argument();
+    instance *self = *out = calloc(1, sizeof *self);
+    int status = self ? prepare(self, built_in) : no_memory();
+    if (status) close_instance(self), *out = NULL;
+    return status;
+}
+
+void close_instance(instance *self) {
+    if (!self) return;
+    self->kind->unload(self->executable);
+    for (size_t i = 0; self->places && i < self->program.buffer_count; i++)
+        self->kind->release(self->device, &self->places[i].memory);
+    self->kind->stop(self->device);
+    release_reader(&self->tables);
+    free(self->places);
+    free(self->memories);
+    free(self);
+}
+
+static int is_either(const buffer *item) { return is_given(item) || is_result(item); }
+
+static int find(const instance *self, const char *name, int (*suits)(const buffer *),
+                size_t *number) {
+    if (!self || !name) return null_argument();
+    for (*number = 0; *number < self->program.buffer_count; ++*number) {
+        const buffer *item = &self->program.buffers[*number];
+        if (suits(item) && !strcmp(item->name, name)) return 0;
+    }
+    const char *kind = suits == is_given    ? "input"
+                       : suits == is_result ? "output"
+                                            : "input or output";
+    return fail(FAILED, "no %s is named '%s'", kind, name);
+}
+
+static int overlaps_another(const instance *self, const place *it) {
+    uintptr_t start = (uintptr_t)it->bound;
+    for (const place *other = self->places; other < self->places + self->program.buffer_count;
+         other++)
+        if (other != it && other->bound && (uintptr_t)other->bound < start + it->memory.bytes &&
+            start < (uintptr_t)other->bound + other->memory.bytes)
+            return 1;
+    return 0;
+}
+
+/* A kernel may write an output before it has read all its inputs, so an output that shares memory
+ * with one, as a recurrent state does, is copied there afterwards. */
+static void change_binding(instance *self, place *changed, void *data) {
+    changed->bound = data;
+    changed->has_result = 0;
+    for (size_t i = 0; self->kind->is_host && i < self->program.buffer_count; i++) {
+        place *it = &self->places[i];
+        if (it != changed && !it->bound) continue;
+        int is_direct = it->bound && (uintptr_t)it->bound % ALIGNMENT == 0 &&
+                        !(is_result(&self->program.buffers[i]) && overlaps_another(self, it));
+        it->memory.view.data = is_direct ? it->bound : it->memory.whole;
+    }
+}
+
+int set_tensor(instance *self, const char *name, const void *data) {
+    size_t number;
+    TRY(data ? find(self, name, is_given, &number) : null_argument());
+    place *it = &self->places[number];
+    if (it->bound) change_binding(self, it, NULL);
+    if (!it->memory.whole) TRY(self->kind->allocate(self->device, &it->memory));
+    int status = self->kind->write(self->device, &it->memory, data);
+    it->is_set = 1;
+    if (!status && self->program.buffers[number].role == CONSTANT) status = pack_if_complete(self);
+    it->is_set = !status;
+    return status;
+}
+
+int bind_tensor(instance *self, const char *name, void *data) {
+    size_t number;
+    TRY(find(self, name, is_either, &number));
+    if (self->program.buffers[number].role == CONSTANT)
+        return data ? set_tensor(self, name, data) : 0;
+    change_binding(self, &self->places[number], data);
+    self->places[number].is_set = data != NULL;
+    return 0;
+}
+
+int get_tensor(instance *self, const char *name, void *data) {
+    size_t number;
+    TRY(data ? find(self, name, is_result, &number) : null_argument());
+    place *it = &self->places[number];
+    if (!it->has_result) return fail(FAILED, "there is no '%s' until a run has succeeded", name);
+    if (!it->bound) return self->kind->read(self->device, &it->memory, data);
+    memmove(data, it->bound, it->memory.bytes);
+    return 0;
+}
+
+static int needs_copy(const place *it) { return it->bound && it->bound != it->memory.view.data; }
+
+int run_instance(instance *self) {
+    if (!self) return null_argument();
+    const buffer *buffers = self->program.buffers;
+    size_t count = self->program.buffer_count;
+    for (size_t i = 0; i < count; i++)
+        if (is_given(&buffers[i]) && !self->places[i].is_set)
+            return fail(FAILED, "the input '%s' has not been set", buffers[i].name);
+    int status = 0;
+    for (size_t i = 0; i < count && !status; i++)
+        if (is_given(&buffers[i]) && needs_copy(&self->places[i]))
+            status =
+                self->kind->write(self->device, &self->places[i].memory, self->places[i].bound);
+    if (!status) status = self->kind->run(self->executable, 0, NULL);
+    for (size_t i = 0; i < count; i++) {
+        place *it = &self->places[i];
+        if (!status && is_result(&buffers[i]) && needs_copy(it))
+            status = self->kind->read(self->device, &it->memory, it->bound);
+        it->has_result = !status;
+    }
+    return status;
+}
+
+const char *instance_place(instance *self) { return self ? self->kind->name(self->device) : ""; }
+
+const char *last_message(void) { return last_failure()->message; }

@@ -1,0 +1,36 @@
+/* An exported Program in use. export/tables.py writes the contents, and gives these their names. */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+/* The layout of export/templates/header.h.in. */
+typedef struct {
+    const char *name, *dtype;
+    int rank;
+    const int64_t *shape;
+    size_t bytes;
+    int is_output;
+    float scale;
+    int zero_point;
+} description;
+
+typedef struct {
+    const void *backend;
+    const unsigned char *encoded; /* the settings, then the Program */
+    size_t encoded_bytes;
+    const void *const *constants; /* for each buffer: what is built in, or NULL */
+    void (*const *entries)(void); /* for each kernel, on a CPU */
+} contents;
+
+typedef struct instance instance;
+
+int open_instance(const contents *, instance **out);
+void close_instance(instance *);
+int set_tensor(instance *, const char *name, const void *data);
+int get_tensor(instance *, const char *name, void *data);
+int bind_tensor(instance *, const char *name, void *data);
+int run_instance(instance *);
+const char *instance_place(instance *);
+const char *last_message(void);
+int keep_binaries_in(const char *folder);

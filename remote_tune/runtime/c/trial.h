@@ -1,0 +1,35 @@
+/* A trial, as runtime/requests.py writes it: Programs that compute the same thing. */
+#pragma once
+
+#include "program.h"
+
+/* What is known of one buffer of one Program. */
+typedef struct {
+    size_t slot;                  /* buffers with one number share their memory */
+    const char *given, *expected; /* files, or "" */
+    size_t item_bytes;
+    int is_float, is_fetched;
+    double atol, rtol;
+} role_in_trial;
+
+typedef struct {
+    program program;
+    bytes library; /* on a CPU */
+    role_in_trial *buffers;
+} entry;
+
+typedef struct {
+    settings how;
+    const char *folder; /* where a library can be loaded from, if not from memory */
+    size_t min_samples, max_samples;
+    double budget_ms, cutoff_ms;
+    int is_profiled; /* also time each launch, and the whole as an export's user would */
+    size_t slot_count, *slot_bytes, entry_count;
+    entry *entries;
+} trial;
+
+void take_trial(reader *, trial *);
+
+/* Verifies each Program, then times those that are right, in turns. A status is the whole trial's.
+ */
+int measure_trial(const trial *, writer *answer);

@@ -1,0 +1,154 @@
+"""The OpenCL devices that the worker finds, and how it reached them."""
+
+import dataclasses
+import importlib.util
+from dataclasses import dataclass, field
+from enum import IntEnum
+from pathlib import Path
+
+from remote_tune.devices import mali
+from remote_tune.devices.device import Device, OpenCLInfo
+from remote_tune.errors import Error
+from remote_tune.runtime import requests
+from remote_tune.runtime.answers import Status
+from remote_tune.runtime.encoding import Reader, Settings, Socket
+from remote_tune.runtime.requests import Allowance
+from remote_tune.server.shells import Shell
+from remote_tune.server.worker import Worker, WorkerLost
+
+START_LIMIT_S = 300.0  # probing runs the driver's compiler
+PROBE = """#pragma OPENCL EXTENSION cl_khr_fp{bits} : enable
+__kernel void probe(__global {name}4 *x) {{ x[0] = x[0] * x[1] + x[2]; }}"""
+
+NO_MORE, LIBRARY, EMPTY_PLATFORM, DEVICE = range(4)  # as in c/requests.c
+
+
+class Origin(IntEnum):
+    REGISTERED = 0
+    LOOSE = 1
+    OTHER = 2
+
+
+@dataclass(frozen=True)
+class Found:
+    device: Device
+    socket: Socket
+    origin: Origin
+    extensions: frozenset[str]
+
+
+@dataclass
+class Drivers:
+    found: list[Found] = field(default_factory=list)  # GPUs first, the largest of them first
+    empty_platforms: list[str] = field(default_factory=list)
+    mali_libraries: list[str] = field(default_factory=list)  # those tried, for want of a GPU
+    failure: str = ""  # of the last driver that crashed, hung or would not start
+    resident_bytes: int = 0  # of the worker's child, with the drivers loaded
+
+    @property
+    def library(self) -> str:
+        """What was loaded for the best device: a name or a path."""
+        return self.found[0].socket.library if self.found else ""
+
+    @property
+    def registered(self) -> bool:
+        """Whether other programs would find the best device too."""
+        return not self.found or self.found[0].origin is Origin.REGISTERED
+
+
+def find_drivers(worker: Worker, shell: Shell, memory_bytes: int) -> Drivers:
+    """A driver that fails is passed over. Raises Error if no worker can run."""
+    allowance, avoided, failure = Allowance(START_LIMIT_S, START_LIMIT_S, memory_bytes), [""], ""
+    spare = _pocl_extra() if shell.is_local else ""
+    while True:
+        try:
+            answer = worker.ask(requests.discover(str(shell.root), spare, avoided), allowance)
+            break
+        except WorkerLost as lost:
+            if lost.death.library in avoided:
+                raise Error(f"the worker cannot start: {lost}") from None
+            avoided.append(lost.death.library)
+            failure = f"{lost.death.library}: {lost}"
+    if answer.failure:
+        raise Error(f"the worker cannot start: {answer.failure.measurement.message}")
+    drivers = _take_findings(answer.body)
+    drivers.failure, drivers.resident_bytes = failure, answer.resident_bytes
+    listed, drivers.found = drivers.found, []
+    for found in listed:
+        try:
+            drivers.found.append(_with_types(found, worker, allowance))
+        except (WorkerLost, _NoDevice) as error:
+            drivers.failure = f"{found.device.name}: {error}"
+    return drivers
+
+
+def _pocl_extra() -> str:
+    """`pip install 'remote-tune[pocl]'` puts a driver where only PyOpenCL's loader looks."""
+    package = importlib.util.find_spec("pyopencl")
+    folders = package.submodule_search_locations if package else None
+    libraries = (path for folder in folders or () for path in Path(folder).glob(".libs/libpocl*"))
+    return str(min(libraries, key=lambda path: len(path.name), default=""))
+
+
+def _take_findings(answer: Reader) -> Drivers:
+    drivers, library, origin = Drivers(), "", Origin.OTHER
+    unique: dict[str, Found] = {}
+    while (kind := answer.number()) != NO_MORE:
+        if kind == LIBRARY:
+            library, origin = answer.path(), Origin(answer.number())
+            if origin is Origin.LOOSE and library not in drivers.mali_libraries:
+                drivers.mali_libraries.append(library)
+        elif kind == EMPTY_PLATFORM:
+            drivers.empty_platforms.append(answer.text().strip())
+        else:
+            found = _take_device(answer, library, origin)
+            unique.setdefault(found.device.identity, found)
+
+    def rank(found: Found) -> tuple[bool, int]:
+        assert found.device.opencl
+        return not found.device.opencl.is_gpu, -found.device.opencl.compute_units
+
+    drivers.found = sorted(unique.values(), key=rank)
+    return drivers
+
+
+def _take_device(answer: Reader, library: str, origin: Origin) -> Found:
+    platform, name, device_version, driver, extensions = (answer.text() for _ in range(5))
+    position, is_gpu, units, max_group, local_bytes, lanes, memory, largest = answer.numbers(8)
+    platform, name = platform.strip(), name.strip()
+    model = mali.identify(name, platform)
+    info = OpenCLInfo(
+        platform=platform,
+        # libmali puts its release (r18p0) in the device's version, and only "1.2" in the driver's.
+        driver=(f"{driver} {device_version}" if model else driver).strip(),
+        is_gpu=bool(is_gpu),
+        compute_units=units,
+        max_group=max_group,
+        max_item_sizes=answer.numbers(3),
+        local_memory_bytes=local_bytes,
+        float_lanes=lanes,
+        watchdog_s=model.watchdog_s if model else 0.0,
+    )
+    device = Device(name, ("float32",), memory, largest, opencl=info)
+    return Found(device, Socket(library, position, name), origin, frozenset(extensions.split()))
+
+
+class _NoDevice(Exception):
+    pass
+
+
+def _with_types(found: Found, worker: Worker, allowance: Allowance) -> Found:
+    def compiles(name: str, bits: int) -> bool:
+        settings = Settings(found.device, socket=found.socket)
+        request = requests.build(PROBE.format(name=name, bits=bits), settings)
+        failure = worker.ask(request, allowance).failure
+        if failure and failure.status is Status.NO_DEVICE:
+            raise _NoDevice(failure.measurement.message)
+        return failure is None
+
+    # The T628 computes in half precision without listing the extension.
+    lists_half = "cl_khr_fp16" in found.extensions or mali.mali_of(found.device) is not None
+    half = lists_half and compiles("half", 16)
+    double = "cl_khr_fp64" in found.extensions and compiles("double", 64)
+    dtypes = ("float32", *["float16"] * half, *["float64"] * double)
+    return dataclasses.replace(found, device=dataclasses.replace(found.device, dtypes=dtypes))

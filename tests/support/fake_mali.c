@@ -1,0 +1,76 @@
+/* A vendor's libOpenCL.so.1 with only 1.1's functions: the real driver, called a Mali on Mesa, on
+ * a clock where each work-group takes GROUP_MS. It notes each launch's groups in LAUNCH_LOG.
+ * FAULT makes it fail as real drivers have. */
+#include <dlfcn.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define PARAMETERS long a, long b, long c, long d, long e, long f, long g, long h, long i, long j
+#define REAL ((long (*)(PARAMETERS))real(__func__))(a, b, c, d, e, f, g, h, i, j)
+#define PASS(name) long cl##name(PARAMETERS) { return REAL; }
+
+static void *real(const char *name) {
+    return dlsym(dlopen(getenv("REAL_LOADER"), RTLD_NOW | RTLD_DEEPBIND), name);
+}
+
+static int has(const char *fault) { return getenv("FAULT") && !strcmp(getenv("FAULT"), fault); }
+
+static struct {
+    long event;
+    uint64_t start, end;
+} launches[64];
+static unsigned launched;
+
+PASS(GetPlatformInfo) PASS(GetDeviceIDs) PASS(CreateContext) PASS(ReleaseContext)
+PASS(ReleaseCommandQueue) PASS(CreateBuffer) PASS(ReleaseMemObject) PASS(CreateProgramWithSource)
+PASS(CreateProgramWithBinary) PASS(ReleaseProgram) PASS(BuildProgram) PASS(GetProgramInfo)
+PASS(GetProgramBuildInfo) PASS(CreateKernel) PASS(ReleaseKernel) PASS(SetKernelArg)
+PASS(GetKernelInfo) PASS(GetKernelWorkGroupInfo) PASS(WaitForEvents) PASS(ReleaseEvent) PASS(Flush)
+PASS(Finish) PASS(EnqueueReadBuffer) PASS(EnqueueWriteBuffer) PASS(EnqueueMapBuffer)
+PASS(EnqueueUnmapMemObject) PASS(CreateSubBuffer) PASS(CreateImage2D) PASS(EnqueueMapImage)
+PASS(EnqueueWriteImage) PASS(EnqueueReadImage)
+
+long clGetPlatformIDs(PARAMETERS) { return has("crash") ? *(volatile long *)8 : REAL; }
+
+long clGetDeviceInfo(PARAMETERS) {
+    static const char NAME[] = "Mali-T860 (Panfrost)";
+    long status = REAL;
+    if ((unsigned)b == 0x1000 && d) *(uint64_t *)d = 4;
+    if ((unsigned)b == 0x102B && d) strcpy((char *)d, NAME);
+    return status;
+}
+
+long clCreateCommandQueue(PARAMETERS) {
+    if (!(has("no timestamps") && c & 2)) return REAL;
+    *(int *)d = -35;
+    return 0;
+}
+
+long clEnqueueNDRangeKernel(PARAMETERS) {
+    uint64_t groups = 1, start = launches[launched++ % 64].end;
+    for (unsigned axis = 0; axis < (unsigned)c; axis++) groups *= ((size_t *)e)[axis] / ((size_t *)f)[axis];
+    FILE *log = fopen(getenv("LAUNCH_LOG"), "a");
+    fprintf(log, "%d\n", (int)groups);
+    fclose(log);
+    long status = REAL;
+    launches[launched % 64].event = *(long *)i;
+    launches[launched % 64].start = start;
+    launches[launched % 64].end = start + groups * (uint64_t)(atof(getenv("GROUP_MS")) * 1e6);
+    return status;
+}
+
+long clGetEventInfo(PARAMETERS) {
+    long status = REAL;
+    if (has("late status") && *(int *)d == 0) *(int *)d = -5;
+    return status;
+}
+
+long clGetEventProfilingInfo(PARAMETERS) {
+    int status = has("late profile") ? -5 : (int)REAL;
+    unsigned at = launched;
+    while (launches[at % 64].event != a) at--;
+    *(uint64_t *)d = (unsigned)b == 0x1282 ? launches[at % 64].start : launches[at % 64].end;
+    return status;
+}
