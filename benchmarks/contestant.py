@@ -24,7 +24,7 @@ def ours(path, threads, inputs, forms):
     outputs = {name: np.empty(shape, dtype) for name, (shape, dtype) in forms["outputs"].items()}
 
     def arguments(arrays):
-        return [(model, n.encode(), ctypes.c_void_p(x.ctypes.data)) for n, x in arrays.items()]
+        return [(model, n.encode(), x.ctypes.data_as(ctypes.c_void_p)) for n, x in arrays.items()]
 
     given, wanted = arguments({name: inputs[name] for name in forms["inputs"]}), arguments(outputs)
 

@@ -61,7 +61,7 @@ CPU_MICROKERNELS = (
     MicroKernel("SMMLA", "int8", "int32", 16, 32, "aarch64", "i8mm",
                 accumulating("aarch64.neon.smmla"), depth=8, rows=2),
     MicroKernel("SDOT", "int8", "int32", 16, 32, "aarch64", "asimddp",
-                accumulating("aarch64.neon.sdot"), depth=4),
+                intrinsics.dot_by_lane, depth=4),
     MicroKernel("SMULL", "int8", "int32", 16, 32, "aarch64", "",
                 intrinsics.widening_a64, depth=2, cost=2, takes_two=True),
     MicroKernel("VMULL", "int8", "int32", 16, 16, "armv7", "neon",

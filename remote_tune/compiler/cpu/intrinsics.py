@@ -29,6 +29,11 @@ def accumulating(name: str) -> Instruction:
     return lambda total, pair: call(name, "int32", total.lanes, total, *pair)
 
 
+def dot_by_lane(total: Node, pair: Pair) -> Expr:
+    """Only SDOT's last operand can be one lane of a register, and LLVM does not swap them."""
+    return call("aarch64.neon.sdot", "int32", total.lanes, total, *pair[::-1])
+
+
 def multiply_add_pairs(name: str) -> Instruction:
     """x86 multiplies 16-bit neighbours into 32 bits. Its form for bytes would saturate."""
     return lambda total, pair: (
