@@ -24,6 +24,8 @@ class OpenCLInfo:
     local_memory_bytes: int
     float_lanes: int  # the native vector width
     watchdog_s: float = 0.0  # the kernel driver kills a launch that runs this long
+    extensions: tuple[str, ...] = ()
+    max_image_size: tuple[int, ...] = ()  # width and height; empty if it or its server has none
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,11 @@ class Role(StrEnum):
     SCALAR = "scalar"  # passed by value
 
 
+class Storage(StrEnum):
+    PLAIN = ""
+    IMAGE = "image"  # an OpenCL RGBA image: a constant or scratch, shaped (height, width, 4)
+
+
 @dataclass(frozen=True)
 class Buffer:
     name: str
@@ -24,6 +29,7 @@ class Buffer:
     shape: tuple[int, ...]
     role: Role
     value: bytes = b""  # of a scalar, little-endian
+    storage: Storage = Storage.PLAIN
 
     @property
     def size(self) -> int:
@@ -73,6 +79,7 @@ class Program:
     kernels: tuple[Kernel, ...]
     launches: tuple[Launch, ...]
     library: bytes = b""  # for a CPU: a shared object with the kernels and our C runtime
+    needs: tuple[str, ...] = ()  # the CPU's features that it was compiled for, as Linux names them
 
     @property
     def source(self) -> str:

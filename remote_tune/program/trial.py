@@ -47,6 +47,7 @@ class Timing:
     cutoff_ms: float = 0.0  # a run slower than this is a clear loser and is not repeated
     run_limit_s: float = 10.0  # for one run of a program
     build_limit_s: float = 120.0  # for each step of the driver's compiler
+    cold_bytes: int = 0  # on a CPU: memory swept before each sample, so that weights are cold
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Trial:
     fetch: tuple[str, ...] = ()  # outputs of the first program to send back
     unguarded: bool = False  # launch as written, without asking whether the kernel fits
     by_launch: bool = False  # also time each launch alone
+    canary: Program | None = None  # a fixed, unchecked kernel that takes a turn in each round
 
     @property
     def digests(self) -> set[str]:
@@ -119,6 +121,7 @@ class Result:
     sensors: Sensors = Sensors()
     busy_s: float = 0.0
     refusal: str = ""  # why the board could not try at all; no fault of the Programs
+    canary_ms: tuple[float, ...] = ()  # none from a 0.1.0 server
 
     @classmethod
     def failed(cls, trial: Trial, failure: Measurement) -> "Result":
