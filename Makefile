@@ -8,7 +8,9 @@ INSTALL := $(if $(UV),$(UV_PIP),$(PIP))
 TESTS ?= tests
 IN_PARALLEL := --numprocesses 2 --dist worksteal
 DEMO := conv2d input=1x3x224x224 weight=64x3x7x7 stride=3 pad=2
-SYSROOTS := $(addsuffix /ready,$(addprefix .emulation/,arm64 armhf mali))
+# Whole emulated boards. There are also ssh-armhf, and adb-arm64, which needs BIONIC=.
+export MACHINES ?= ssh-arm64
+SYSROOTS := $(addsuffix /ready,$(addprefix .emulation/,arm64 armhf mali $(MACHINES)))
 HAS_OPENCL := $(BIN)/python -c "import pyopencl as cl; \
 	assert any(p.get_devices() for p in cl.get_platforms())" 2>/dev/null
 # Exported programs need the system's OpenCL loader. Where there is none, the tests use PyOpenCL's.
@@ -47,14 +49,14 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# Needs Debian's qemu-user and oclgrind, and downloads 300 MB of Debian packages.
+# Needs Debian's qemu-user, qemu-system-arm, cpio and oclgrind, and downloads 370 MB of Debian packages.
 test-emulated: .venv/dev opencl emulation
 	$(BIN)/pytest $(IN_PARALLEL) -m emulated
 
-# The tracker and token come from REMOTE_TUNE_TRACKER and REMOTE_TUNE_TOKEN, or this machine.
-test-board: .venv/dev
-	@test -n "$$KEY" || { echo "name the board's key: make test-board KEY=rk3399"; exit 2; }
-	$(BIN)/pytest tests/board --key "$$KEY" --board-report "board-report-$$KEY.json"
+# WHERE="--ssh pi" names the board, as does KEY=rk3399.
+test-board: .venv/base
+	@test -n "$(WHERE)$(KEY)" || { echo 'name the board: make test-board WHERE="--ssh pi"'; exit 2; }
+	$(BIN)/remote-tune selftest $(WHERE) $(if $(KEY),--key "$$KEY" -o "board-report-$$KEY.json")
 
 # With each dependency at the oldest version that pyproject.toml allows. TESTS= names fewer tests.
 test-oldest: .venv/dev .venv/loader

@@ -1,8 +1,9 @@
 #!/bin/sh
-# Usage: setup.sh DIR arm64|armhf|mali
+# Usage: setup.sh DIR arm64|armhf|mali, or one of vm-setup.sh's boards
 # An emulated Debian 12 board with Python, gRPC and PoCL; or Mesa's Mali compiler with no Mali.
 set -eu
 here=$(dirname "$0"); dir=$1
+case $2 in ssh-* | adb-*) exec "$here/vm-setup.sh" "$@" ;; esac
 if [ "$2" = mali ]; then
     exec "$here/mksysroot.sh" "$dir" trixie,trixie-backports arm64 -t trixie-backports \
         mesa-drm-shim mesa-opencl-icd python3 python3-pyopencl

@@ -3,6 +3,7 @@ from hypothesis import HealthCheck, settings
 
 import remote_tune
 from tests.support.farm import Farm
+from tests.support.sshd import Sshd
 
 pytest_plugins = ["tests.support.slow"]
 
@@ -12,22 +13,16 @@ settings.register_profile("seeded", settings.get_profile("explore"), derandomize
 settings.load_profile("seeded")
 
 
-def pytest_addoption(parser):
-    parser.addoption("--key", help="the boards that the device contract runs on")
-    parser.addoption("--board-report", help="where to write what they did")
-
-
 @pytest.fixture(scope="session", autouse=True)
 def session_home(tmp_path_factory, request):
-    """Nothing of the user's is read or written, except to reach a board that they named."""
+    """Nothing of the user's is read or written."""
     home = tmp_path_factory.mktemp("home")
     # All that it holds is named by a hash of its ingredients, so workers and runs can share it.
     (home / "cache").symlink_to(request.config.cache.mkdir("remote-tune"))
     with pytest.MonkeyPatch.context() as patch:
-        if not request.config.getoption("--key"):
-            patch.setenv("REMOTE_TUNE_HOME", str(home))
-            for name in ("REMOTE_TUNE_TOKEN", "REMOTE_TUNE_TRACKER"):
-                patch.delenv(name, raising=False)
+        patch.setenv("REMOTE_TUNE_HOME", str(home))
+        for name in ("REMOTE_TUNE_TOKEN", "REMOTE_TUNE_TRACKER"):
+            patch.delenv(name, raising=False)
         yield home
 
 
@@ -44,6 +39,13 @@ def home(tmp_path, monkeypatch, session_home):
 @pytest.fixture
 def farm(home, tmp_path):
     with Farm(tmp_path) as running:
+        yield running
+
+
+@pytest.fixture
+def sshd(tmp_path, monkeypatch):
+    with Sshd(tmp_path) as running:
+        monkeypatch.setenv("PATH", running.path)
         yield running
 
 

@@ -1,4 +1,4 @@
-"""A private tracker and server on this machine, for when there is no board."""
+"""A private tracker and server on this machine, for itself or for one board that it reaches."""
 
 import json
 import os
@@ -9,11 +9,13 @@ from collections.abc import Mapping
 
 import platformdirs
 
+from remote_tune.api.selection import check_one_place
 from remote_tune.devices.profiles import load_profile
-from remote_tune.errors import Error
+from remote_tune.errors import Error, UsageError
 from remote_tune.folders import is_writable
+from remote_tune.interrupts import children_shielded
 from remote_tune.processes import python_command
-from remote_tune.protocol.address import Address
+from remote_tune.protocol.address import Address, name_from
 from remote_tune.protocol.channel import Channel
 from remote_tune.protocol.tokens import TOKEN_VARIABLE, Token
 
@@ -27,14 +29,21 @@ class LocalPair:
     Pass `key`, `tracker` and `token` to `connect`. Both programs end with this process.
     """
 
-    def __init__(self, simulate: str | None = None) -> None:
+    def __init__(
+        self, simulate: str | None = None, *, ssh: str | None = None, adb: str | None = None
+    ) -> None:
         profile = load_profile(simulate) if simulate is not None else None
-        self.key = profile.name if profile else "local"
+        places = {"simulate": profile and profile.location, "ssh": ssh, "adb": adb}
+        check_one_place(simulate=simulate, ssh=ssh, adb=adb)
+        self._is_remote = ssh is not None or adb is not None
+        self.key = profile.name if profile else name_from(ssh or adb or "local")
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115 (closed by close)
         self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self._processes: list[subprocess.Popen[bytes]] = []
         try:
-            self._start(["--simulate", profile.location] if profile else [])
+            self._start(
+                [f"--{flag}={value}" for flag, value in places.items() if value is not None]
+            )
         except BaseException:
             self.close()
             raise
@@ -51,7 +60,10 @@ class LocalPair:
             if (status := process.poll()) is not None:
                 self._log.seek(0)
                 lines = self._log.read().strip().splitlines() or [f"status {status}"]
-                raise Error(f"the private {name} ended: {lines[-1].removeprefix('Error: ')}")
+                cause = lines[-1].removeprefix("Error: ")
+                if self._is_remote and name == "server" and status > 0:
+                    raise (UsageError if status == UsageError.exit_status else Error)(cause)
+                raise Error(f"the private {name} ended: {cause}")
 
     def close(self) -> None:
         while self._processes:
@@ -86,13 +98,15 @@ class LocalPair:
                 time.sleep(0.03)
 
     def _spawn(self, command: list[str], variables: Mapping[str, str]) -> "subprocess.Popen[bytes]":
-        process = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            env={**os.environ, "OPENBLAS_NUM_THREADS": "1", **variables},
-            process_group=0,  # Ctrl-C is for the job, which then stops these in order
-        )
+        with children_shielded():  # Ctrl-C is for the job, which then stops these in order
+            process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                env={**os.environ, "OPENBLAS_NUM_THREADS": "1", **variables},
+                # ssh can ask for a password only from the terminal's own group.
+                process_group=None if self._is_remote else 0,
+            )
         self._processes.append(process)
         return process

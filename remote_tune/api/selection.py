@@ -15,6 +15,12 @@ GUARDS_BYTES = 8192
 MEMORY_SHARE = 0.75
 
 
+def check_one_place(**places: str | None) -> None:
+    given = [f"--{flag}" for flag, value in places.items() if value is not None]
+    if len(given) > 1:
+        raise UsageError(f"{given[0]} and {given[1]} each say where to run: give only one of them")
+
+
 def parse_device(text: str | None) -> tuple[Kind | None, str]:
     """`opencl`, `cpu`, `opencl:1`, `cpu:little` or `opencl:mali`, as a kind and a choice."""
     if text is None:

@@ -61,7 +61,8 @@ class Session:
     """Use it in a `with` block, or call `close`. It blocks, and needs no event loop.
 
     With a `key`, it uses that key's boards on a tracker. Without one, it starts a private
-    tracker and server on this machine, held to the limits of the profile `simulate` if given.
+    tracker and server, for the board that `ssh` or `adb` names, or else for this machine, which
+    is held to the limits of the profile `simulate` if that is given.
     Every method raises Error, with the cause and the cure, for what a user can mend.
     """
 
@@ -72,6 +73,8 @@ class Session:
         tracker: str | None = None,
         token: str | None = None,
         simulate: str | None = None,
+        ssh: str | None = None,
+        adb: str | None = None,
         device: str | None = None,
         threads: int | None = None,
         board: str | None = None,
@@ -79,10 +82,7 @@ class Session:
         builders: int | str | None = None,
         notify: Notify = print_notice,
     ) -> None:
-        if key is not None and simulate is not None:
-            raise UsageError(
-                "--key uses a board and --simulate imitates one: give only one of them"
-            )
+        selection.check_one_place(key=key, ssh=ssh, adb=adb, simulate=simulate)
         if key is None and (tracker or token or board):
             raise UsageError(
                 "--tracker, --token and --board need --key, to say which boards to use"
@@ -95,7 +95,7 @@ class Session:
             # First, so that they can load TVM while the board is being found.
             self._builders = self._stack.enter_context(contextlib.closing(Builders(builders)))
             if key is None:
-                pair = self._stack.enter_context(LocalPair(simulate))
+                pair = self._stack.enter_context(LocalPair(simulate, ssh=ssh, adb=adb))
                 key, tracker, token, self._check = pair.key, pair.tracker, pair.token, pair.check
             key, like = clean_name(key), board and clean_name(board, "board")
             address, secret = (

@@ -4,15 +4,13 @@ from remote_tune.cli import options
 
 
 @click.command("doctor")
+@options.reach
 @options.tracker
-def command(tracker: str | None, token: str | None) -> None:
-    """Check this machine's OpenCL and clocks, and the way to a tracker if one is named.
+def command(**given: str | None) -> None:
+    """Check a board's OpenCL and clocks, or this machine's, and the way to any tracker named.
 
-    On a board, run `rpc_server --doctor`.
-
-    Example: remote-tune doctor --tracker 192.168.1.10:9190
+    Example: remote-tune doctor --ssh pi
     """
     from remote_tune.server.launcher import main
 
-    given = {"--tracker": tracker, "--token": token}
-    main(["--doctor", *(f"{flag}={value}" for flag, value in given.items() if value)])
+    main(["--doctor", *(f"--{flag}={text}" for flag, text in given.items() if text is not None)])

@@ -34,8 +34,11 @@ def command(
     from remote_tune.export.library import check_name, export_library
 
     check_name(name := name.strip())
-    if profile is not None and any(where[flag] for flag in ("key", "simulate", "tracker", "board")):
-        raise UsageError("--profile stands in for a board: leave out --key and --simulate")
+    places = ("key", "ssh", "adb", "simulate", "tracker", "board")
+    if profile is not None and any(where[flag] is not None for flag in places):
+        raise UsageError(
+            "--profile stands in for a board: leave out --key, --ssh, --adb and --simulate"
+        )
     if len(subject.workloads) > 1 and not subject.model:
         raise UsageError("export takes one operator, model or kernel, not a list")
     arrays = models.inputs_to_check(inputs, subject.model)

@@ -17,6 +17,7 @@ from remote_tune.cli import (
     records,
     report,
     run,
+    selftest,
     server,
     token,
     tracker,
@@ -37,7 +38,7 @@ def cli() -> None:
 
 for module in (
     *(tune, run, export, explain, report, records),
-    *(tracker, token, server, pack_server, bridge, boards, profiles, doctor, completion),
+    *(tracker, token, server, pack_server, bridge, boards, profiles, doctor, selftest, completion),
 ):
     cli.add_command(module.command)
 

@@ -125,7 +125,12 @@ device = together(
     ),
     click.option("--threads", type=int, metavar="N", help="CPU threads. Default: one a core."),
 )
+reach = together(
+    click.option("--ssh", metavar="HOST", help="Use the board that your ssh reaches by this name."),
+    click.option("--adb", metavar="SERIAL", help="Use this Android device; auto is the only one."),
+)
 where = together(
+    reach,
     click.option(
         "--key", metavar="KEY", help="Use the boards with this key. Default: this machine."
     ),

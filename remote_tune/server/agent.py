@@ -67,7 +67,7 @@ class Agent(Line[ToBoard]):
         self.started = ""  # the trial whose kernels may be running
         self._instance = settings.instance or uuid.uuid4().hex
         self._trials: queue.SimpleQueue[Trial | None] = queue.SimpleQueue()
-        self._joined = False
+        self._joined, self._notes = False, list(shell.notes if shell else ())
         self._fault: BaseException | None = None
         self._lock = threading.Lock()  # orders a new hello against the end of a trial
         self._running = ""
@@ -172,6 +172,8 @@ class Agent(Line[ToBoard]):
     def _perform(self, trial: Trial) -> Result:
         devices = self._runner.board.devices
         self._watched = next(device for device in devices if device.identity == trial.device)
+        while self._notes:
+            self._report(self._notes.pop())
         try:
             blobs = self._gather(trial)
         except (OSError, MemoryError) as error:

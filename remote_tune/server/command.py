@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
 
@@ -40,12 +41,18 @@ def megabytes(text: str) -> int:
 
 
 def parser() -> Parser:
-    result = Parser("rpc_server", description="Offer this board to a tracker.", epilog=EXAMPLE)
+    result = Parser(
+        "rpc_server",
+        description="Offer this board, or one that ssh or adb reaches, to a tracker.",
+        epilog=EXAMPLE,
+    )
     add = result.add_argument
     add("--tracker", metavar="HOST:PORT", help=f"default: {TRACKER_VARIABLE}, or this machine")
     add("--key", help="the name that jobs ask for, shared by boards of one kind")
     add("--token", help=f"from `remote-tune token board`; default: {TOKEN_VARIABLE}")
     add("--token-file", type=Path, metavar="FILE", help="read the token from a file")
+    add("--ssh", metavar="HOST", help="offer the board that your ssh reaches by this name")
+    add("--adb", metavar="SERIAL", help="offer this Android device; auto is the only one")
     add("--name", help="this board's own name; default: its host name")
     add("--simulate", metavar="PROFILE", help="hold this machine's OpenCL to a board's limits")
     add("--lock-clocks", action="store_true", help="run at top speed until stopped; needs root")
@@ -62,6 +69,12 @@ def parser() -> Parser:
         stock.add_argument(flag)
     stock.add_argument("--no-fork", action="store_const", const=True)
     return result
+
+
+def with_names_joined(arguments: list[str]) -> list[str]:
+    """argparse would take a board's name for an option, if it begins with a dash."""
+    words = iter(arguments)
+    return [f"{word}={next(words, '')}" if word in ("--ssh", "--adb") else word for word in words]
 
 
 def given_token(options: argparse.Namespace, bearer: Bearer | None) -> Token:
@@ -83,7 +96,13 @@ def print_unit(options: argparse.Namespace, address: Address, key: str) -> None:
     for name in ("name", "simulate", "cache_mb", "max_memory_mb", "lock_clocks", "silent"):
         if value := getattr(options, name):
             command += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
-    user = "root" if options.lock_clocks else os.environ.get("SUDO_USER", getpass.getuser())
+    reach = [f"--{flag}={name}" for flag in ("ssh", "adb") if (name := getattr(options, flag))]
+    command += reach
+    user = (
+        "root"
+        if options.lock_clocks and not reach
+        else os.environ.get("SUDO_USER", getpass.getuser())
+    )
     sys.stdout.write(service.unit(command, user))
 
 
@@ -102,7 +121,12 @@ def serve(options: argparse.Namespace, address: Address, key: str) -> None:
 
 
 def board_shell(options: argparse.Namespace) -> Shell:
-    return open_shell(root=options.system_root)
+    return open_shell(options.ssh, options.adb, options.system_root, in_bytes(options.cache_mb))
+
+
+def examine_board(options: argparse.Namespace) -> Iterator[doctor.Finding]:
+    with board_shell(options) as shell:
+        yield from doctor.examine_board(shell)
 
 
 def in_bytes(megabytes: int | None) -> int | None:
@@ -112,7 +136,7 @@ def in_bytes(megabytes: int | None) -> int | None:
 def run(options: argparse.Namespace) -> int:
     address = Address.find(options.tracker)
     if options.doctor:
-        findings = doctor.examine_board(board_shell(options))
+        findings = examine_board(options)
         if options.tracker or options.token or options.token_file or TRACKER_VARIABLE in os.environ:
             link = doctor.examine_tracker(address, lambda: given_token(options, None))
             findings = itertools.chain(findings, link)
@@ -129,7 +153,9 @@ def main(arguments: list[str] | None) -> int:
         if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
             signal.signal(number, lambda *_: sys.exit(0))
     try:
-        options = parser().parse_args(arguments)
+        options = parser().parse_args(
+            with_names_joined(sys.argv[1:] if arguments is None else arguments)
+        )
         level = logging.ERROR if options.silent else logging.INFO
         logging.basicConfig(format="rpc_server: %(message)s", level=logging.ERROR)
         log.setLevel(level)

@@ -1,7 +1,6 @@
 """Finds what keeps a board from tuning, and says how to fix each thing."""
 
-import grp
-import os
+import re
 import shlex
 import stat
 import sys
@@ -9,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
-from pathlib import Path
 
 from remote_tune.devices.device import Board
 from remote_tune.devices.mali import mali_of
@@ -24,6 +22,11 @@ from remote_tune.server.supervisor import Supervisor
 from remote_tune.version import RELEASE
 
 MESA_KERNEL_DRIVERS = ("panfrost", "panthor")
+LINUX_DRIVER = (
+    "for a Mali, install the vendor's libmali or mesa-opencl-icd; on a PC, pocl-opencl-icd; "
+    "or use --device cpu"
+)
+ANDROID_DRIVER = "use --device cpu: only the phone's maker can supply /vendor/lib64/libOpenCL.so"
 
 
 class Level(StrEnum):
@@ -43,17 +46,25 @@ class Finding:
 
 
 def examine_board(shell: Shell) -> Iterator[Finding]:
-    root = shell.root
+    system = shell.system
+    if not shell.is_local:
+        memory = f"{system.memory_bytes >> 20} MiB of memory"
+        yield Finding(Level.OK, f"{shell.name} is {system.os} on {system.arch}, with {memory}")
+        yield Finding(Level.OK, f"our files there are in {shell.folder}")
+    yield from (Finding(Level.NOTE, note) for note in shell.notes)
     supervisor = Supervisor(shell, "", shell.system.memory_bytes)
     supervisor.close()
     board = supervisor.board
     for device in board.devices:
         yield Finding(Level.OK, f"{device.kind}: {device.name}, {', '.join(device.dtypes)}")
     if board.opencl_problem:
-        yield Finding(Level.PROBLEM, f"only the CPU can be served: {board.opencl_problem}")
-    yield from _libmali(shell, supervisor.drivers, board)
-    yield from _mesa(root, board)
-    yield from device_nodes(root, os.geteuid(), {os.getegid(), *os.getgroups()})
+        cause = supervisor.drivers.failure or "no OpenCL driver offers a device"
+        fix = ANDROID_DRIVER if system.os == "android" else LINUX_DRIVER
+        yield Finding(Level.PROBLEM, f"only the CPU can be served: {cause}", fix)
+    if system.os != "android":  # where the vendor has settled these
+        yield from _libmali(shell, supervisor.drivers, board)
+        yield from _mesa(shell, board)
+        yield from device_nodes(shell)
     yield from _empty_platforms(supervisor.drivers)
     yield from _governors(shell)
 
@@ -104,45 +115,48 @@ def _libmali(shell: Shell, drivers: Drivers, board: Board) -> Iterator[Finding]:
         yield Finding(Level.PROBLEM, f"{library} is registered but shows no GPU", fix)
 
 
-def _mesa(root: Path, board: Board) -> Iterator[Finding]:
-    if not _mesa_nodes(root):
+def _mesa(shell: Shell, board: Board) -> Iterator[Finding]:
+    if not _mesa_nodes(shell):
         return
-    if not list(root.glob("etc/OpenCL/vendors/rusticl*.icd")):
+    if not shell.read(["etc/OpenCL/vendors/rusticl*.icd"]):
         fix = "sudo apt install mesa-opencl-icd"
         yield Finding(Level.PROBLEM, "the GPU runs on Mesa, and rusticl is not installed", fix)
-    elif "panfrost" not in os.environ.get("RUSTICL_ENABLE", ""):
+    elif "panfrost" not in shell.run('echo "$RUSTICL_ENABLE"')[1]:
         works = any(map(mali_of, board.devices))
         yield Finding(
             Level.NOTE if works else Level.PROBLEM,
-            "rusticl is not enabled for this GPU" + "; rpc_server enables it for itself" * works,
+            "rusticl is not enabled for this GPU" + "; remote-tune enables it for itself" * works,
             "export RUSTICL_ENABLE=panfrost",
         )
 
 
-def _mesa_nodes(root: Path) -> list[Path]:
-    return [
-        root / "dev/dri" / node.name
-        for node in sorted(root.glob("sys/class/drm/renderD*"))
-        if (node / "device/driver").resolve().name in MESA_KERNEL_DRIVERS
-    ]
+def _mesa_nodes(shell: Shell) -> list[str]:
+    line = (
+        'for n in sys/class/drm/renderD*; do echo "${n##*/} $(readlink "$n/device/driver")"; done'
+    )
+    links = re.findall(r"(?m)^(renderD\d+) .*/(\w+)$", shell.run(line)[1])
+    return [f"dev/dri/{node}" for node, driver in links if driver in MESA_KERNEL_DRIVERS]
 
 
-def device_nodes(root: Path, user: int, groups: set[int]) -> Iterator[Finding]:
-    for node in [*root.glob("dev/mali*"), *filter(Path.exists, _mesa_nodes(root))]:
-        info = node.stat()
-        shift = 6 if info.st_uid == user else 3 if info.st_gid in groups else 0
-        if user == 0 or (info.st_mode >> shift) & 0o6 == 0o6:
+def device_nodes(shell: Shell) -> Iterator[Finding]:
+    nodes = " ".join(["dev/mali*", *_mesa_nodes(shell)])
+    listing = shell.run(f"stat -L -c '%n %a %u %g %G' {nodes} 2> /dev/null")[1]
+    user, *groups = shell.run("id -u; id -G")[1].split() or ["0"]
+    for node, octal, owner, group, group_name in re.findall(
+        r"(\S+) (\d+) (\d+) (\d+) (.+)", listing
+    ):
+        mode, shift = int(octal, 8), 6 if owner == user else 3 if group in groups else 0
+        if user == "0" or (mode >> shift) & 0o6 == 0o6:
             continue
-        names = {group.gr_gid: group.gr_name for group in grp.getgrall()}
-        if info.st_gid and info.st_mode & stat.S_IWGRP:
-            fix = f"sudo usermod -aG {names.get(info.st_gid, info.st_gid)} $USER, then log in again"
+        if group != "0" and mode & stat.S_IWGRP:
+            fix = f"sudo usermod -aG {group_name} $USER, then log in again"
         else:
-            rule = f'KERNEL=="{node.name}", MODE="0660", GROUP="video"'
+            rule = f'KERNEL=="{node.rpartition("/")[2]}", MODE="0660", GROUP="video"'
             fix = (
                 f"echo '{rule}' | sudo tee /etc/udev/rules.d/50-mali.rules && "
                 "sudo usermod -aG video $USER, then reboot"
             )
-        yield Finding(Level.PROBLEM, f"this user has no access to {node}", fix)
+        yield Finding(Level.PROBLEM, f"this user has no access to {shell.root / node}", fix)
 
 
 def _empty_platforms(drivers: Drivers) -> Iterator[Finding]:

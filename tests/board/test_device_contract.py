@@ -20,14 +20,19 @@ WORKLOADS = [
 ]
 
 
+@pytest.fixture(params=["opencl", "cpu"])
+def session(request):
+    return request.getfixturevalue({"opencl": "rk3399", "cpu": "cpu"}[request.param])
+
+
 def program_for(session, opencl_body, c_body):
     if session.device.opencl:
         return programs.opencl_program(opencl_body)
     return programs.cpu_program(c_body, session.device.cpu.arch)
 
 
-def test_a_right_kernel_is_timed(session, note):
-    done = note(doubles(session, program_for(session, programs.DOUBLE, "")))
+def test_a_right_kernel_is_timed(session):
+    done = doubles(session, program_for(session, programs.DOUBLE, ""))
     assert done.outcome == "ok", done.message
     assert 0 < done.latency_ms < 1000
     assert (done.outputs["y"] == 2 * programs.X).all()
@@ -52,33 +57,33 @@ def test_a_right_kernel_is_timed(session, note):
     ],
     ids=["idle", "wrong", "past", "before", "input"],
 )
-def test_a_wrong_kernel_has_a_message_and_no_latency(session, note, opencl_body, c_body, message):
-    done = note(doubles(session, program_for(session, opencl_body, c_body)))
+def test_a_wrong_kernel_has_a_message_and_no_latency(session, opencl_body, c_body, message):
+    done = doubles(session, program_for(session, opencl_body, c_body))
     assert (done.outcome, done.message, done.latency_ms) == ("wrong_result", message, None)
 
 
-def test_every_size_of_group_or_team_is_held_to_its_limit(session, note):
+def test_every_size_of_group_or_team_is_held_to_its_limit(session):
     if session.device.cpu:
         cores = session.device.cpu.cores
         on_cluster = " || ".join(f"sched_getcpu() == {core}" for core in cores)
         done = doubles(session, program_for(session, "", f"if (!({on_cluster})) y[0] = -1;"))
-        assert note(done).outcome == "ok", "the kernel ran outside its cluster"
+        assert done.outcome == "ok", "the kernel ran outside its cluster"
         return
     for size in (64, 128, 256, 1024):
         program = programs.opencl_program(programs.HEAVY, size, flexible=True)
-        done = note(doubles(session, program), asked=size)
+        done = doubles(session, program)
         assert done.outcome == "ok", done.message
         (launch,) = done.measurement.launches
         assert min(size, 64) <= math.prod(launch.local_size) <= launch.limit
 
 
 @pytest.mark.parametrize("text", WORKLOADS)
-def test_each_template_is_right(session, note, text):
+def test_each_template_is_right(session, text):
     candidates = Candidates(parse_operator(text), session.target)
     for template, space in candidates.spaces:
         config = space.config(int(space.columns["prior"].argmax()))
         candidate = candidates[candidates.find(template.name, template.revision, config)]
-        note(run_candidate(session, candidate), workload=text, schedule=candidate.describe())
+        run_candidate(session, candidate)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float64"])

@@ -6,6 +6,7 @@ import pyopencl
 from remote_tune.protocol.address import Address
 from remote_tune.protocol.tokens import Token
 from remote_tune.server import doctor
+from remote_tune.server.shells import LocalShell
 from tests.support.boards import lay_out, rk3399_sensors
 from tests.support.farm import command
 from tests.support.workers import mapped_library
@@ -67,15 +68,18 @@ def test_an_empty_platform_is_named(tmp_path):
     assert "the platform 'Portable Computing Language' has no device" in done.stdout
 
 
-def test_a_device_node_that_this_user_cannot_open(tmp_path):
-    node = lay_out(tmp_path, {"dev/mali0": ""}) / "dev/mali0"
-    stranger = os.getuid() + 1
+def test_a_device_node_that_this_user_cannot_open(tmp_path, monkeypatch):
+    stranger = f"#!/bin/sh\n[ $1 = -u ] && echo {os.getuid() + 1} || echo $HIS_GROUPS"
+    node = lay_out(tmp_path, {"dev/mali0": "", "bin/id": stranger}) / "dev/mali0"
+    (tmp_path / "bin/id").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
     node.chmod(0o600)
-    (finding,) = doctor.device_nodes(tmp_path, stranger, set())
+    (finding,) = doctor.device_nodes(LocalShell(tmp_path))
     assert f"no access to {node}" in finding.text
     assert 'KERNEL=="mali0"' in finding.fix
     node.chmod(0o660)
-    assert list(doctor.device_nodes(tmp_path, stranger, {node.stat().st_gid})) == []
+    monkeypatch.setenv("HIS_GROUPS", str(node.stat().st_gid))
+    assert list(doctor.device_nodes(LocalShell(tmp_path))) == []
 
 
 def test_governors_that_blur_timings(tmp_path):

@@ -14,14 +14,6 @@ from remote_tune.server import cpuinfo
 from remote_tune.server.shells import ShellLost, console, open_shell
 from tests.support.boards import lay_out
 from tests.support.farm import wait_for
-from tests.support.sshd import Sshd
-
-
-@pytest.fixture
-def sshd(tmp_path, monkeypatch):
-    with Sshd(tmp_path) as running:
-        monkeypatch.setenv("PATH", running.path)
-        yield running
 
 
 def blob(size, seed=0):

@@ -20,7 +20,8 @@ def test_it_runs_with_no_board_and_with_one_cell_changed(request, home, on_a_far
     saved = printed(notebook)
     if on_a_farm:
         farm = request.getfixturevalue("farm")
-        farm.start_board("--simulate", "rk3399", key="my-board")
+        request.getfixturevalue("sshd")
+        farm.start_board("--simulate", "rk3399", "--ssh", "direct", key="my-board")
         request.getfixturevalue("monkeypatch").setenv("REMOTE_TUNE_TRACKER", farm.address)
         cell = next(cell for cell in notebook.cells if cell.cell_type == "code")
         cell.source = "import remote_tune\n" + cell.source.splitlines()[-1].removeprefix("# ")

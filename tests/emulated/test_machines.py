@@ -1,0 +1,109 @@
+"""Whole boards with nothing installed, through ssh or adb. Values count here; times do not."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import remote_tune
+from remote_tune.runtime import toolchain
+from remote_tune.runtime.platforms import Platform
+from remote_tune.selftest.network import write_network
+from tests.support.farm import called, command, wait_for
+from tests.support.machines import CHOSEN, Machine
+from tests.support.networks import runtime_answer
+
+pytestmark = pytest.mark.emulated
+
+# Unlike the export's own example, it needs no headers, which we do not have for Android.
+PROGRAM = """#include "system.h"
+#include "model.h"
+static float image[3 * 29 * 31], scores[10];
+int main(void) {
+    model *it;
+    for (ssize_t at = 0, count; (count = read(0, (char *)image + at, sizeof image - at)) > 0;) at += count;
+    if (model_open(&it) || model_set_input(it, "image", image) || model_run(it)) return 1;
+    return model_get_output(it, "scores", scores) || write(1, scores, sizeof scores) != sizeof scores;
+}"""
+
+
+def build_program(folder, platform):
+    for name, content in (toolchain.c_files() | {"main.c": PROGRAM.encode()}).items():
+        (folder / name).write_bytes(content)
+    toolchain.zig(*toolchain.compile_arguments(platform, "main.c"), folder=folder)
+    parts = [(folder / name).read_bytes() for name in ("out.o", "libmodel.so")]
+    return toolchain.link_executable(platform, parts)
+
+
+@pytest.mark.parametrize("kind", CHOSEN)
+def test_doctor_tune_run_and_export(home, tmp_path, monkeypatch, kind):
+    platform = Platform(
+        "armv7" if "armhf" in kind else "aarch64", "android" if "adb" in kind else "linux"
+    )
+    path, out = write_network(tmp_path / "m.onnx"), tmp_path / "out"
+    image = np.random.default_rng(0).standard_normal((1, 3, 29, 31), np.float32)
+    right = runtime_answer(path, {"image": image})["scores"]
+    with Machine(kind, tmp_path) as board:
+        for name, value in board.environment.items():
+            monkeypatch.setenv(name, value)
+        assert board.run("command -v python3").returncode
+
+        doctor = command("doctor", *board.where)
+        assert f"is {platform.os} on {platform.arch}" in doctor.stdout, doctor.stderr
+        assert f"our files there are in {board.home}/" in doctor.stdout  # /tmp is noexec
+        assert "ok      cpu: cortex-a53" in doctor.stdout
+        assert "problem only the CPU can be served" in doctor.stdout
+
+        tuned = called("tune", path, *board.where, "--trials", 8, "--builders", 1, "--json")
+        assert tuned.returncode == 0, tuned.stderr
+        *layers, whole = map(json.loads, tuned.stdout.splitlines())
+        assert {outcome for layer in layers for outcome in layer["outcomes"]} == {"ok"}
+        assert whole["checked_against"] == "onnxruntime"
+
+        np.save(tmp_path / "x.npy", image)
+        files = ("--input", tmp_path / "x.npy", "--output", tmp_path / "y.npy")
+        assert called("run", path, *board.where, *files).returncode == 0
+        np.testing.assert_allclose(np.load(tmp_path / "y.npy"), right, 1e-4)
+
+        exported = called("export", path, *board.where, "-o", out)
+        assert exported.returncode == 0, exported.stderr
+        wait_for(lambda: b"/files/" not in board.run("cat /proc/[0-9]*/cmdline").stdout)
+        library, program = (out / "libmodel.so").read_bytes(), build_program(out, platform)
+        board.run(f"cat > {board.home}/libmodel.so", library)
+        board.run(f"cd {board.home} && cat > main && chmod +x main", program)
+        done = board.run(f"LD_LIBRARY_PATH={board.home} {board.home}/main", image.tobytes())
+        assert done.returncode == 0, done.stderr
+        np.testing.assert_allclose(np.frombuffer(done.stdout, np.float32), right[0], 1e-4)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in CHOSEN if kind == "ssh-armhf"])
+def test_a_trial_outlives_one_loss_of_power_and_is_set_aside_after_two(
+    home, tmp_path, monkeypatch, kind
+):
+    from tests.support.programs import cpu_program, doubles
+
+    waits = cpu_program(
+        'close(open("/tmp/started", O_CREAT, 0600)); while (access("/tmp/go", F_OK)) usleep(50000);',
+        "armv7",
+    )
+
+    def await_start():
+        wait_for(lambda: board.run("rm /tmp/started").returncode == 0, 300)
+
+    def cut_power():
+        await_start()
+        board.power_off()
+        board.power_on()
+
+    with Machine(kind, tmp_path) as board, ThreadPoolExecutor() as threads:
+        monkeypatch.setenv("PATH", board.environment["PATH"])
+        with remote_tune.Session(ssh="pi", device="cpu") as session:
+            doomed = threads.submit(doubles, session, waits, timeout_s=600)
+            cut_power()
+            cut_power()
+            assert doomed.result(300).message.startswith("set aside: 2 boards went down")
+            lucky = threads.submit(doubles, session, waits, timeout_s=600)
+            cut_power()
+            board.run("touch /tmp/go")
+            assert lucky.result(300).outcome == "ok"
