@@ -1,9 +1,10 @@
-"""`run` of a model with one large weight, with the job or the board behind a slow relay.
+"""`run` of a model with one large weight, with the job, the board or its ssh behind a slow relay.
 
 python -m benchmarks.slow_link [--megabytes 5] [--kilobytes-a-second 100]
 """
 
 import argparse
+import contextlib
 import json
 import time
 
@@ -14,6 +15,7 @@ from onnx import TensorProto, helper, numpy_helper
 from benchmarks.farm import new_farm
 from tests.support.farm import command
 from tests.support.relay import Relay
+from tests.support.sshd import Sshd
 
 INPUTS = 1000
 
@@ -34,12 +36,18 @@ def write_model(path, weight_bytes):
 
 def measure(far, weight_bytes, bytes_per_s):
     """The whole command is timed: starting, compiling and checking too."""
-    with new_farm() as farm, Relay(farm.port, bytes_per_s) as relay:
+    with new_farm() as farm, contextlib.ExitStack() as stack:
         write_model(model := farm.folder / "dense.onnx", weight_bytes)
-        farm.start_board(address=relay.address if far == "board" else None)
-        tracker = relay.address if far == "job" else farm.address
+        if far == "ssh":
+            sshd = stack.enter_context(Sshd(farm.folder))
+            relay, where, variables = sshd.cable, ["--ssh", "board"], {"PATH": sshd.path}
+            relay.bytes_per_s = bytes_per_s
+        else:
+            relay, variables = stack.enter_context(Relay(farm.port, bytes_per_s)), {}
+            farm.start_board(address=relay.address if far == "board" else None)
+            where = ["--key", "lab", "--tracker", relay.address if far == "job" else farm.address]
         started = time.monotonic()
-        done = command("run", model, "--key", "lab", "--tracker", tracker, "--device", "cpu")
+        done = command("run", model, *where, "--device", "cpu", env=variables)
         seconds = time.monotonic() - started
         assert done.returncode == 0, done.stderr
     return {
@@ -54,7 +62,7 @@ def main():
     parser.add_argument("--megabytes", type=float, default=5)
     parser.add_argument("--kilobytes-a-second", type=float, default=100)
     args = parser.parse_args()
-    for far in ("job", "board"):
+    for far in ("job", "board", "ssh"):
         figures = measure(far, int(args.megabytes * 1e6), args.kilobytes_a_second * 1e3)
         print(f"{far} behind the relay", json.dumps(figures), flush=True)
 

@@ -33,17 +33,23 @@ AWKWARD = (
     "matmul a=3x40 b=21x40 transpose=b",
     "matmul a=1x1 b=1x1",
 )
-TYPED = "matmul a=19x40 b=40x24 bias=yes dtype={}"
-DTYPES = ("float32", "float16", "float64")
+PLAIN = "matmul a=19x40 b=40x24 bias=yes"
+TYPED = (
+    PLAIN,
+    f"{PLAIN} dtype=float16 sum=float32",
+    f"{PLAIN} dtype=float16 sum=float16",
+    f"{PLAIN} dtype=float64",
+    f"{PLAIN} dtype=int8",
+    "conv2d input=1x9x9x12 weight=3x3x12x10 pad=1 layout=nhwc dtype=int8 scale=0.004",
+    "conv2d input=1x9x9x12 weight=3x3x1x12 pad=1 groups=12 layout=nhwc dtype=int8 scale=0.02",
+)
 ROOMY = "matmul a=128x128 b=128x128"  # its tiles span every use of the registers
 TIMEOUT_S = 120.0
 
 
 def check_device(session: Session) -> Iterator[Finding]:
-    for text in AWKWARD:
-        yield _attempt(text, functools.partial(_schedules, session, text, _each_template))
-    for dtype in DTYPES:
-        text = TYPED.format(dtype)
+    for text in (*AWKWARD, *TYPED):
+        dtype = parse_operator(text).tensors[0].dtype
         if dtype.startswith("float") and dtype not in session.device.dtypes:
             yield Finding(text, Status.SKIPPED, f"the device has no {dtype}")
         else:
@@ -108,7 +114,7 @@ def _limits(session: Session, program: Program, done: Execution) -> Iterator[Ker
 
 
 def _wrong_value(session: Session) -> Finding:
-    candidates = Candidates(parse_operator(TYPED.format("float32")), session.target)
+    candidates = Candidates(parse_operator(PLAIN), session.target)
     candidate = candidates[candidates.default]
     if (done := _run(session, candidate, candidate.build(), shift=1)).outcome != "wrong_result":
         raise Error(f"values that are off by 1 ended as {done.outcome}")

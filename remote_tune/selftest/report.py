@@ -16,10 +16,10 @@ from remote_tune.version import RELEASE
 
 FORMAT = 1
 MAX_MESSAGE_CHARS = 2000
-# A board's name, a path, an address, or a login.
-PLACES = re.compile(
-    r"(?<=board )\S+(?= refused)|(?<![\w.])/[^\s'\":,()]+|\b\d{1,3}(?:\.\d{1,3}){3}\b|[\w.-]+@[\w.-]+"
-)
+REFUSING_BOARD = re.compile(r"(?<=board )\S+(?= refused)")
+PATH = r"[^\s'\"(]*/(?!s\b)[A-Za-z._][^\s'\":,()]*"  # but not GB/s, or 3/4
+ADDRESS = r"\b\d{1,3}(?:\.\d{1,3}){3}\b"
+LOGIN = r"[\w.-]+@[\w.-]+"
 
 
 class Status(StrEnum):
@@ -77,11 +77,14 @@ class Report:
         words = {*private, socket.gethostname()}
         with contextlib.suppress(KeyError, OSError):  # a container's user may have no name
             words.add(getpass.getuser())
-        names = "|".join(re.escape(word) for word in sorted(words, key=len, reverse=True) if word)
+        words.update(REFUSING_BOARD.findall(" ".join(found.message for found in self.findings)))
+        # A tracker's name for a board is its owner's, in lower case and with dashes.
+        parts = (re.findall(r"[^\W_]+", word) for word in sorted(words, key=len, reverse=True))
+        names = "|".join(r"[\W_]+".join(each) for each in parts if each)
+        personal = re.compile(rf"(?i){PATH}|{ADDRESS}|{LOGIN}|(?<!\w)(?:{names})(?!\w)")
 
         def censored(text: str) -> str:
-            text = PLACES.sub("[removed]", text[:MAX_MESSAGE_CHARS])
-            return re.sub(rf"(?i)(?<!\w)(?:{names})(?!\w)", "[removed]", text)
+            return personal.sub("[removed]", text[:MAX_MESSAGE_CHARS])
 
         def described(finding: Finding) -> dict[str, Any]:
             return dataclasses.asdict(finding) | {"message": censored(finding.message)}

@@ -106,7 +106,7 @@ def _libmali(shell: Shell, drivers: Drivers, board: Board) -> Iterator[Finding]:
         f"echo {shlex.quote(library)} | sudo tee /etc/OpenCL/vendors/mali.icd"
     )
     if in_use:
-        found = f"no .icd file names {library}; rpc_server uses it all the same"
+        found = f"no .icd file names {library}; remote-tune uses it all the same"
         yield Finding(Level.NOTE, found, f"for other programs, {register}")
     elif "mali" not in registered:
         yield Finding(Level.PROBLEM, f"no .icd file names {library}, and it shows no GPU", register)
@@ -163,7 +163,7 @@ def _empty_platforms(drivers: Drivers) -> Iterator[Finding]:
     for name in drivers.empty_platforms:
         yield Finding(
             Level.NOTE,
-            f"the platform {name!r} has no device; rpc_server passes over it",
+            f"the platform {name!r} has no device; remote-tune passes over it",
             "for programs that take the first platform, remove its file in /etc/OpenCL/vendors",
         )
 
@@ -173,10 +173,17 @@ def _governors(shell: Shell) -> Iterator[Finding]:
     blurred = defaultdict[str, list[str]](list)
     for path, governor in shell.read(clocks).items():
         if governor not in ("", sensors.PERFORMANCE, "userspace"):
-            blurred[governor].append(clocks[path].name)
-    for governor, names in blurred.items():
-        yield Finding(
-            Level.NOTE,
-            f"the {governor} governor of {', '.join(names)} will blur timings",
-            "start rpc_server with --lock-clocks, as root on the board",
-        )
+            blurred[governor].append(path)
+    for governor, paths in blurred.items():
+        names = ", ".join(clocks[path].name for path in paths)
+        text = f"the {governor} governor of {names} will blur timings"
+        yield Finding(Level.NOTE, text, _steadying(shell, paths))
+
+
+def _steadying(shell: Shell, governors: list[str]) -> str:
+    if shell.is_local:
+        return "start rpc_server with --lock-clocks, as root on the board"
+    if shell.system.os == "android":
+        return "try `adb shell cmd power set-fixed-performance-mode-enabled true`"
+    files = shlex.join(str(shell.root / path) for path in governors)
+    return f"until it restarts, run there: echo {sensors.PERFORMANCE} | sudo tee {files}"

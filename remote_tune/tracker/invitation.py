@@ -29,13 +29,16 @@ def text(identity: Identity, address: Address, to_terminal: bool) -> str:
     """Output that is not a terminal is probably a log, and gets no token."""
     token = identity.token(Bearer.BOARD).reveal() if to_terminal else "TOKEN"
     dial = Address(reachable_host(address.host), address.port)
+    options = f"--tracker {dial} --key my-board --token {token}"
     lines = [
         f"tracker listening on {address}",
-        "Copy the file from `remote-tune pack-server` to a board, and run there:",
-        f"  python3 rpc_server.pyz --tracker {dial} --key my-board --token {token}",
+        "To lend a board that ssh reaches (or a phone, with --adb auto), run here:",
+        f"  rpc_server {options} --ssh HOST",
+        "Or copy the file from `remote-tune pack-server` to a board, and run there:",
+        f"  python3 rpc_server.pyz {options}",
     ]
     if not to_terminal:
         lines.append("`remote-tune token board` prints the TOKEN.")
     if address.host in ("127.0.0.1", "::1", "localhost"):
-        lines.append("Only this machine can connect; for boards, add --host 0.0.0.0.")
+        lines.append("Only this machine can connect; for a server elsewhere, add --host 0.0.0.0.")
     return "\n".join(lines)

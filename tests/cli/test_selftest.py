@@ -10,6 +10,7 @@ from tests.support.farm import called
 
 def test_a_selftest_checks_both_devices_and_writes_what_it_found(home, tmp_path, monkeypatch):
     monkeypatch.setattr(checks, "AWKWARD", checks.AWKWARD[-1:])  # tests/board has such shapes
+    monkeypatch.setattr(checks, "TYPED", checks.TYPED[1::3])
     done = called("selftest", "--simulate", "rk3399", "-o", tmp_path / "out.json")
     assert done.returncode == 0, done.stdout + done.stderr
     text = (tmp_path / "out.json").read_text()
@@ -18,6 +19,7 @@ def test_a_selftest_checks_both_devices_and_writes_what_it_found(home, tmp_path,
     gpu, cpu = ({c["name"]: c for c in device["checks"]} for device in report["devices"])
     for found in (gpu, cpu):
         assert found["its export, called from C"]["status"] == "ok"
+        assert {c["status"] for name, c in found.items() if "int8" in name} == {"ok"}
         assert min(found["peak compute and bandwidth"]["figures"].values()) > 0
     limits = {(k["limit"], k["predicted"]) for k in gpu["each size of tile"]["kernels"]}
     assert {(64, 64), (128, 128)} <= limits
@@ -28,11 +30,11 @@ def test_a_selftest_checks_both_devices_and_writes_what_it_found(home, tmp_path,
 def test_a_failure_is_reported_with_no_name_or_place():
     message = (
         f"board rock-7 refused: {socket.gethostname()} of {getpass.getuser()}: Alices-Pi has no room "
-        "in /home/alice/.cache (10.0.0.7, alice@pi): 3/4 are wrong"
+        "in /home/Al Smith/.cache (10.0.0.7, alice@pi, ROCK_7): 3/4 are wrong at 2 GB/s"
     )
     gpu = load_profile("rk3399").board.devices[0]
     report = Report({gpu: [Finding("a check", Status.FAILED, message)]}).to_json(["alices-pi", ""])
     assert not report["passed"]
     assert report["devices"][0]["checks"][0]["message"].replace("[removed]", "_") == (
-        "board _ refused: _ of _: _ has no room in _ (_, _): 3/4 are wrong"
+        "board _ refused: _ of _: _ has no room in _ _ (_, _, _): 3/4 are wrong at 2 GB/s"
     )

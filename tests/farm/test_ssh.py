@@ -3,7 +3,9 @@
 import json
 import os
 import pty
+import re
 import signal
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,11 +13,24 @@ import pytest
 
 import remote_tune
 from tests.support.boards import lay_out, rk3399_sensors
-from tests.support.farm import BIN, Program, called, stored, wait_for
+from tests.support.farm import BIN, ROOT, Program, called, stored, wait_for
 from tests.support.programs import DOUBLE, cpu_program, doubles, gated_program, opencl_program
 from tests.support.sshd import SSH
 
 TUNE = ("tune", "matmul a=48x48 b=48x48", "--device", "cpu", "--threads", 1, "--json")
+
+# What macOS's Python lacks, of all that a program like ours might call.
+NOT_LINUX = """import os, select, socket, time
+for module, prefixes in [
+    (os, ("sched_", "memfd_", "pidfd_", "eventfd", "pipe2", "posix_f", "O_PATH", "O_TMPFILE")),
+    (os, ("fdatasync", "splice", "copy_file_range", "ST_NOEXEC", "getxattr", "setresuid")),
+    (select, ("epoll",)),
+    (socket, ("TCP_USER_TIMEOUT", "TCP_KEEPIDLE", "SO_PEERCRED")),
+    (time, ("CLOCK_BOOTTIME",)),
+]:
+    for name in [name for name in dir(module) if name.startswith(prefixes)]:
+        delattr(module, name)
+"""
 
 
 def workers(sshd):
@@ -23,8 +38,11 @@ def workers(sshd):
 
 
 def test_a_job_loses_no_trial_to_a_cut_connection_or_a_killed_worker(sshd, home, tmp_path):
+    """And its host makes no call that only Linux has."""
     words = [BIN / "remote-tune", *TUNE, "--builders", 1, "--trials", 10**4, "--ssh", "board"]
-    job = Program(words, tmp_path / "job.log")
+    lay_out(tmp_path / "site", {"sitecustomize.py": NOT_LINUX})
+    search = os.pathsep.join([str(tmp_path / "site"), str(ROOT)])
+    job = Program(words, tmp_path / "job.log", {"PYTHONPATH": search})
     try:
         for fault in (sshd.cable.reset, sshd.cable.strand, lambda: workers(sshd)[0].kill(), None):
             goal = len(stored()) + 3
@@ -87,6 +105,14 @@ def test_ssh_asks_on_the_terminal_and_only_once(sshd, home, tmp_path):
     finally:
         job.end()
         os.close(ours), os.close(theirs)
+
+
+def test_the_doctor_gives_the_commands_to_type_on_the_board(sshd, home, tmp_path):
+    root = lay_out(tmp_path / "root", rk3399_sensors())
+    printed = called("server", "--doctor", "--ssh", "direct", "--system-root", root).stdout
+    for line in re.findall("run there: (.*)", printed):
+        subprocess.run(line.replace("sudo ", ""), shell=True, check=True)
+    assert (root / "sys/class/devfreq/dmc/governor").read_text() == "performance\n"
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,9 @@
 """Reaching a board, through a real ssh and sshd."""
 
+import contextlib
 import os
+import shutil
+import socket
 import stat
 import tempfile
 from pathlib import Path
@@ -11,7 +14,7 @@ import pytest
 from remote_tune import Error
 from remote_tune.protocol.blobs import Blob
 from remote_tune.server import cpuinfo
-from remote_tune.server.shells import ShellLost, console, open_shell
+from remote_tune.server.shells import ShellLost, console, open_shell, routes, store
 from tests.support.boards import lay_out
 from tests.support.farm import wait_for
 
@@ -31,10 +34,10 @@ def pretend(sshd, **programs):
     sshd.profile.write_text(f"PATH={folder}:$PATH\n")
 
 
-@pytest.mark.parametrize("sh", ["dash", "bash"])
-def test_a_board_behind_a_banner_is_seen_as_it_sees_itself(sshd, sh):
+@pytest.mark.parametrize(("sh", "host"), [("dash", "board"), ("bash", "behind")])
+def test_a_board_behind_a_banner_is_seen_as_it_sees_itself(sshd, sh, host):
     pretend(sshd, sh=f"exec {sh}")
-    with open_shell("board") as remote, open_shell() as local:
+    with open_shell(host) as remote, open_shell() as local:
         assert cpuinfo.clusters(remote) == cpuinfo.clusters(local)
         assert stat.S_IMODE(Path(remote.folder).parent.stat().st_mode) == 0o700
         echo = remote.start([remote.install(b"#!/bin/sh\ncat; echo $A >&2; exit 3")], {"A": "b c"})
@@ -82,6 +85,26 @@ def test_the_folder_is_bounded_and_each_job_has_its_own(sshd):
         assert Path(paths[0]).exists()
 
 
+def test_files_that_the_board_has_cleaned_away_are_sent_again(sshd, monkeypatch):
+    with open_shell("direct") as shell:
+        shell.push(tensor := blob(1000))
+        shutil.rmtree(shell.folder)
+        monkeypatch.setattr(store, "RECOUNT_S", 0)
+        assert Path(shell.push(tensor)).read_bytes() == tensor.read()
+
+
+def test_a_host_that_never_answers_is_given_up_unless_a_jump_host_may_be_asking(sshd, monkeypatch):
+    monkeypatch.setattr(routes, "CONNECT_LIMIT_S", 1)
+    monkeypatch.setattr(routes, "has_terminal", lambda: True)
+    with (
+        socket.create_server(("127.0.0.1", 0)) as silent,
+        pytest.raises(ShellLost, match=r"timed out.*check that the board is on"),
+    ):
+        open_shell(f"ssh://127.0.0.1:{silent.getsockname()[1]}")
+    with contextlib.closing(routes.Ssh("behind")) as route:
+        assert "ConnectTimeout" not in " ".join(route.connect())
+
+
 def test_a_full_disk_is_named_and_the_shell_goes_on(sshd):
     with open_shell("direct") as shell:
         shell.run("trap '' XFSZ; ulimit -f 200")
@@ -127,6 +150,7 @@ def test_a_new_connection_ends_the_one_that_the_board_still_believes_in(sshd):
         ("-oProxyCommand=touch${IFS}made", {}, "cannot reach -oProxy"),
         (" ", {}, "--ssh needs a board's name"),
         ("direct", {"uname": "[ $1 = -s ] && echo Linux || echo riscv64"}, "Linux on riscv64: use"),
+        ("direct", {"head": "echo"}, "kernel under other programs: use"),
         ("direct", {"chmod": "exit 1"}, "no folder with free space from which programs may run"),
         ("direct", {"sh": "echo 'This account is closed' >&2"}, "account is closed.*gives a shell"),
     ],

@@ -43,7 +43,8 @@ def ssh_with(folder, hosts):
 
 class Sshd:
     """The host `board` goes through `cable`, and `direct` does not. Each login prints, then runs
-    the file `profile`. `stranger` has the wrong key, and nothing listens at `absent`.
+    the file `profile`. `behind` has a jump host, `stranger` has the wrong key, and nothing listens
+    at `absent`.
     """
 
     def __init__(self, folder):
@@ -73,6 +74,7 @@ class Sshd:
             "board": f"Port {self.cable.address.split(':')[1]}\n {login} {key}",
             "direct": f"Port {port}\n {login} {key}",
             "stranger": f"Port {port}\n {login} {wrong}",
+            "behind": f"Port {port}\n {login} {key}\n ProxyJump direct",
             "absent": f"Port {free_port()}",
         }
         self.path = ssh_with(folder, hosts)

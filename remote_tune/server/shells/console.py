@@ -13,7 +13,7 @@ from importlib import resources
 from typing import IO
 
 from remote_tune.server.shells.base import ShellLost
-from remote_tune.server.shells.routes import Route
+from remote_tune.server.shells.routes import Route, has_terminal
 
 TICK_S = 3  # between the board's signs of life
 SILENCE_S = 15.0  # after which the host gives the board up
@@ -28,14 +28,6 @@ def write_all(pipe: IO[bytes], data: bytes) -> None:
     view = memoryview(data)
     while view:
         view = view[pipe.write(view) :]
-
-
-def _has_terminal() -> bool:
-    try:
-        os.close(os.open("/dev/tty", os.O_RDONLY))
-    except OSError:
-        return False
-    return True
 
 
 class Console:
@@ -94,7 +86,7 @@ class Console:
         settings = f"marker={self.marker} tick_s={TICK_S} patience={PATIENCE_S // TICK_S}"
         # In braces, so that the shell has read all of it before it runs any.
         text = f"{{\n{settings}\n{script}}}\n"
-        self._exchange(text.encode(), PROMPT_LIMIT_S if _has_terminal() else LOGIN_LIMIT_S)
+        self._exchange(text.encode(), PROMPT_LIMIT_S if has_terminal() else LOGIN_LIMIT_S)
 
     def _exchange(self, request: bytes, limit_s: float | None) -> tuple[int, bytes]:
         assert self._child.stdin

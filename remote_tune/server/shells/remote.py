@@ -16,6 +16,7 @@ from typing import IO
 from remote_tune.errors import Error
 from remote_tune.protocol.blobs import Blob, digest_of
 from remote_tune.protocol.meter import Counter
+from remote_tune.runtime.platforms import ANDROID, ARCHITECTURES, LINUX
 from remote_tune.server.shells.base import Process, Shell, ShellLost, System
 from remote_tune.server.shells.console import Console, write_all
 from remote_tune.server.shells.routes import Route
@@ -94,7 +95,7 @@ class RemoteShell(Shell):
                 self.run(after)
             self.system = self._examine()
             most_bytes = cache_bytes or min(self.system.memory_bytes // 8, MAX_CACHE_BYTES)
-            self._store = Store(self._console, self.name, self.system.os == "android", most_bytes)
+            self._store = Store(self._console, self.name, self.system.os == ANDROID, most_bytes)
             self.folder = self._store.folder
             if self._store.is_shared:
                 self.notes = [f"another job is using {self.name}, which will blur timings"]
@@ -162,11 +163,13 @@ class RemoteShell(Shell):
         header = self._console.call(f"head -c 20 {android or '/bin/sh'}")[1].ljust(20, b"\0")
         arch = ELF_MACHINES.get(struct.unpack_from("<H", header, 18)[0])
         kernel, machine = fields.get("Kernel", "unknown"), fields.get("Machine", "unknown")
-        if kernel != "Linux" or not arch or not re.match("aarch64|armv[789]|x86_64", machine):
-            raise Error(
-                f"{self.name} runs {kernel} on {machine}: use a board with Linux or Android on "
-                "ARMv7, 64-bit ARM or x86-64"
-            )
+        cure = "use a board with Linux or Android on ARMv7, 64-bit ARM or x86-64"
+        if kernel != "Linux" or not re.match("aarch64|armv[789]|x86_64", machine):
+            raise Error(f"{self.name} runs {kernel} on {machine}: {cure}")
+        if not arch:
+            raise Error(f"{self.name} has an {machine} kernel under other programs: {cure}")
+        if android and arch not in ARCHITECTURES[ANDROID]:
+            raise Error(f"{self.name} runs Android on {arch}: use a phone with 64-bit ARM Android")
         if not android and LOADERS[arch] not in fields:
             raise Error(
                 f"{self.name} has no {LOADERS[arch]}: use an image with glibc, such as Debian's"
@@ -174,7 +177,7 @@ class RemoteShell(Shell):
         mask = int(fields["Cpus_allowed"].replace(",", ""), 16)
         cores = tuple(core for core in range(mask.bit_length()) if mask >> core & 1)
         memory_bytes, boot = int(fields["MemTotal"]) << 10, fields.get("Boot", "")
-        return System(arch, "android" if android else "linux", memory_bytes, cores, boot)
+        return System(arch, ANDROID if android else LINUX, memory_bytes, cores, boot)
 
 
 def _quote_pattern(pattern: str) -> str:

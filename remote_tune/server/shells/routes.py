@@ -1,6 +1,7 @@
 """The user's own `ssh` and `adb` programs, and what their failures mean."""
 
 import abc
+import os
 import re
 import shutil
 import subprocess
@@ -27,6 +28,7 @@ SSH_CURES = {
     "could not resolve|invalid characters": (
         "check the name; write a port as ssh://USER@HOST:PORT, and other options in ~/.ssh/config"
     ),
+    "bad configuration|bad owner": "mend ~/.ssh/config until `ssh {name}` works",
     "connection refused": "start an ssh server on the board, or check the port",
     "timed out|no route|unreachable": "check that the board is on, and on this network",
 }
@@ -55,6 +57,15 @@ class Route(abc.ABC):
 
     def close(self) -> None:  # noqa: B027 (most have nothing to free)
         pass
+
+
+def has_terminal() -> bool:
+    """Whether ssh could ask for a password."""
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+    except OSError:
+        return False
+    return True
 
 
 def _program(name: str, package: str) -> str:
@@ -89,7 +100,9 @@ class Ssh(Route):
             [self._ssh, "-G", "--", self.name], stdin=subprocess.DEVNULL, capture_output=True
         )
         has_limit = re.search(rb"(?m)^connecttimeout \d", settings.stdout)
-        limit = [] if has_limit else [f"ConnectTimeout={CONNECT_LIMIT_S}"]
+        # ssh's limit would run on while a jump host asks for its own password.
+        may_ask = has_terminal() and re.search(rb"(?m)^proxy(jump|command) ", settings.stdout)
+        limit = [] if has_limit or may_ask else [f"ConnectTimeout={CONNECT_LIMIT_S}"]
         return self._command("ControlMaster=yes", *limit)
 
     def another(self) -> list[str]:

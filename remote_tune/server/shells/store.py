@@ -17,6 +17,7 @@ LINUX_PLACES = ('"$TMPDIR"', "/tmp", "/var/tmp", '"${HOME:+$HOME/.cache}"', "/de
 AMPLE_BYTES = 256 << 20
 LEAST_BYTES = 1 << 20
 MAX_FILES = 1000
+RECOUNT_S = 300.0  # a board that is lent for days may clean its /tmp meanwhile
 
 # Each piece is answered, which shows progress. Its size follows the link's speed.
 MIN_PIECE_BYTES = 64 << 10
@@ -39,11 +40,14 @@ class Store:
         self._sizes = self._list()  # least recently used first; a file may be unfinished
         self._whole: set[str] = set()
         self._pinned: set[str] = set()
+        self._counted = time.monotonic()
 
     def put(
         self, digest: str, size: int, read: Reader, keep: Collection[str], count: Counter | None
     ) -> str:
         """Returns its path. Raises OSError if the board has no room."""
+        if time.monotonic() - self._counted > RECOUNT_S:
+            self._recount()
         if digest not in self._whole:
             self._evict(self._capacity_bytes - size, {digest, *keep})
             if not self._send(digest, size, read, count):
@@ -59,6 +63,11 @@ class Store:
 
     def pin(self, digest: str) -> None:
         self._pinned.add(digest)
+
+    def _recount(self) -> None:
+        self._console.call(f"mkdir -p {self._quoted('')}")
+        self._counted, present = time.monotonic(), self._list()
+        self._remove([digest for digest in self._sizes if digest not in present])
 
     def _send(self, digest: str, size: int, read: Reader, count: Counter | None) -> bool:
         path, inherited = self._quoted(digest), self._sizes.setdefault(digest, 0)
