@@ -11,8 +11,9 @@ from remote_tune.errors import Error
 from remote_tune.files import write_whole
 from remote_tune.folders import cache_folder
 
-MAX_BYTES = 512 << 20
+MAX_BYTES = 2 << 30  # a compiled model has its weights
 WRITES_BETWEEN_TRIMS = 500  # on average; listing the folder costs more than a write
+LARGE_BYTES = 16 << 20  # after such a write it is always trimmed
 DIGEST_BYTES = 32
 
 
@@ -28,7 +29,7 @@ def remembered(kind: str, ingredients: bytes, make: Callable[[], bytes]) -> byte
     content = make()
     with contextlib.suppress(Error, OSError):
         write_whole(path, hashlib.sha256(content).digest() + content)
-        if not random.SystemRandom().randrange(WRITES_BETWEEN_TRIMS):
+        if len(content) > LARGE_BYTES or not random.SystemRandom().randrange(WRITES_BETWEEN_TRIMS):
             trim(path.parent, MAX_BYTES)
     return content
 

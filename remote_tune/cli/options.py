@@ -51,12 +51,16 @@ class Subject:
     device: str | None = None  # the only kind that can run it
 
 
+def names_model(words: Sequence[str]) -> bool:
+    return Path(" ".join(words).strip()).suffix.lower() in (".onnx", ".tflite")
+
+
 def read_subject(words: Sequence[str], **terms: Any) -> Subject:
     """The terms are the options that only a model takes."""
     from remote_tune.workloads.parsing import read_workloads
 
     path = Path(" ".join(words).strip())
-    if path.suffix.lower() in (".onnx", ".tflite"):
+    if names_model(words):
         model = models.read_model(path, **terms)
         return Subject(model.workloads, model)
     if terms["shape"] or terms["dtype"]:
@@ -86,13 +90,18 @@ def complete_device(*context: Any) -> list[str]:
     return [name for name in ("opencl", "cpu") if name.startswith(context[-1])]
 
 
+workload_words = together(
+    click.argument(
+        "words", metavar="WORKLOAD", nargs=-1, required=True, shell_complete=complete_workload
+    ),
+    *models.OPTIONS,
+)
+
+
 def workload(command: Callable[..., Any]) -> Callable[..., Any]:
     """Gives a command the parameter `subject`."""
 
-    @click.argument(
-        "words", metavar="WORKLOAD", nargs=-1, required=True, shell_complete=complete_workload
-    )
-    @together(*models.OPTIONS)
+    @workload_words
     @functools.wraps(command)
     def reading(words: Sequence[str], **rest: Any) -> Any:
         subject = read_subject(words, **{name: rest.pop(name) for name in models.TERMS})

@@ -1,14 +1,19 @@
-from collections.abc import Iterable
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from remote_tune.cli import models, options
 from remote_tune.errors import UsageError
 
+if TYPE_CHECKING:
+    from remote_tune.api.session import Session
+
 
 @click.command("run")
-@options.workload
+@options.workload_words
 @options.where
 @models.inputs("Default: random values.")
 @click.option(
@@ -17,7 +22,7 @@ from remote_tune.errors import UsageError
 @models.all_layers
 @options.as_json
 def command(
-    subject: options.Subject,
+    words: tuple[str, ...],
     inputs: tuple[str, ...],
     outputs: tuple[str, ...],
     all_layers: bool,
@@ -28,7 +33,49 @@ def command(
 
     Example: remote-tune run matmul a=64x64 b=64x64 --input a=a.npy --output c.npy
     """
+    terms = {name: where.pop(name) for name in models.TERMS}
+    is_here = not any(where.get(flag) for flag in ("key", "ssh", "adb"))
+    with _opening(where, is_early=is_here and options.names_model(words)) as open_session:
+        subject = options.read_subject(words, **terms)
+        where["device"] = where["device"] or subject.device
+        return _run(subject, open_session, inputs, outputs, as_json, all_layers)
+
+
+@contextlib.contextmanager
+def _opening(where: dict[str, Any], is_early: bool) -> Iterator[Callable[[], "Session"]]:
+    """A private tracker and server take as long to start as a model does to read."""
     from remote_tune.api.session import Session
+
+    if not is_early:
+        yield lambda: Session(**where)
+        return
+    held: list[str] = []  # a model that is refused gets one line
+    notify: Callable[[str], None] = held.append
+
+    def opened() -> Session:
+        nonlocal notify
+        session, notify = future.result(), options.notice
+        for text in held:
+            notify(text)
+        return session
+
+    with ThreadPoolExecutor(1) as pool:
+        future = pool.submit(Session, **where, notify=lambda text: notify(text))
+        try:
+            yield opened
+        finally:
+            if not future.exception():
+                future.result().close()
+
+
+def _run(
+    subject: options.Subject,
+    open_session: Callable[[], "Session"],
+    inputs: tuple[str, ...],
+    outputs: tuple[str, ...],
+    as_json: bool,
+    all_layers: bool,
+) -> int:
     from remote_tune.workloads.arrays import named_paths, write_array
 
     model, refusals = subject.model, options.Refusals()
@@ -40,7 +87,7 @@ def command(
     for path in targets.values():
         if not path.parent.is_dir() or path.is_dir():
             raise UsageError(f"cannot write {path}: name a file, and create the folder first")
-    with Session(**where) as session:
+    with open_session() as session:
         results: Iterable[Any]
         if model:
             from remote_tune.models.running import run_model

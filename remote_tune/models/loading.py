@@ -1,5 +1,7 @@
 """From a model file to a Model."""
 
+import dataclasses
+import hashlib
 import importlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from remote_tune.errors import UsageError
-from remote_tune.models.frontends.imported import Request
+from remote_tune.models.frontends.imported import Imported, Request
 from remote_tune.models.model import Model
 
 MAX_FILE_BYTES = 2 << 30
@@ -40,10 +42,26 @@ def load_model(
         (cut_at,) if isinstance(cut_at, str) else tuple(cut_at),
     )
     frontend = importlib.import_module(f"{__package__}.frontends{path.suffix.lower()}")
-    model = Model(path, frontend.read(request, data), dtype == "float16")
+    imported = frontend.read(request, data)
+    imported = dataclasses.replace(imported, digest=_digest(request, data, imported))
+    model = Model(path, imported, dtype == "float16")
     if empty := [tensor.name for tensor in model.tensors if not tensor.size]:
         raise UsageError(f"{path} has an input or output that is empty: {empty[0]!r}")
     return model
+
+
+def _digest(request: Request, data: bytes, imported: Imported) -> str:
+    digest = hashlib.sha256(data)
+    shapes = [(name, x.shape) for name, x in imported.fixed.items()]
+    digest.update(repr([request.shapes, request.cut_at, shapes]).encode())
+    arrays = list(imported.fixed.values())
+    if b"location" in data:  # how ONNX points to weights in another file
+        read = (x for operation in imported.graph.operations for x in operation.inputs)
+        values = dict.fromkeys([*imported.tensors.values(), *read])
+        arrays += [value.data for value in values if value.data is not None]
+    for array in arrays:
+        digest.update(array.tobytes())
+    return digest.hexdigest()
 
 
 def _contents(path: Path) -> bytes:

@@ -6,6 +6,7 @@ from typing import Any
 
 from remote_tune.api.session import Session
 from remote_tune.errors import Error
+from remote_tune.models.caching import compile_or_recall
 from remote_tune.models.checking.verdict import Verdict, check_model
 from remote_tune.models.compiling import Compiled, compile_model
 from remote_tune.models.layers import describe
@@ -28,7 +29,7 @@ HEAVY_WORDS = ("conv", "matmul", "gemm", "connected", "einsum", "pool", "softmax
 
 def assemble_best(model: Model, target: Target) -> Compiled:
     with Records() as records:
-        return compile_model(
+        return compile_or_recall(
             model, target, lambda w: history.best_candidate(records, Candidates(w, target))
         )
 

@@ -77,16 +77,32 @@ def test_a_model_too_large_to_expose_at_once_is_checked_in_parts(cpu, tmp_path, 
 @pytest.mark.parametrize("form", ["onnx int8", "float32"])
 def test_a_fault_that_only_fusion_makes_is_found(cpu, tmp_path, form):
     def scale_unless_exposed(graph):
-        *steps, last = graph.steps
+        *steps, last = graph.layers
         if len(graph.outputs) == 1:
             last = Compute(
                 last.origins, last.output, last.formula.with_body(last.formula.body * 1.1)
             )
-        return graph.with_steps([*steps, last])
+        return dataclasses.replace(graph, layers=(*steps, last))
 
     model = planted(FORMS[form][0], tmp_path, Layer())
     model = dataclasses.replace(model, passes=(scale_unless_exposed, *model.passes))
     with pytest.raises(Error, match="each operator is right alone, but once all are fused 'y'"):
+        run_model(cpu, model)
+
+
+def test_a_layer_that_is_wrong_only_when_fused_is_named(cpu, tmp_path):
+    def drop_fused_relu(graph):
+        def spoiled(layer):
+            if [origin.name for origin in layer.origins][-2:-1] != ["middle"]:
+                return layer
+            workload = dataclasses.replace(layer.workload, activation="none")
+            return dataclasses.replace(layer, workload=workload, formula=None)
+
+        return dataclasses.replace(graph, layers=tuple(map(spoiled, graph.layers)))
+
+    model = planted(onnx_float, tmp_path, Layer())
+    model = dataclasses.replace(model, passes=(*model.passes, drop_fused_relu))
+    with pytest.raises(Error, match=r"first operator that differs .* is Relu .*, fused with Conv"):
         run_model(cpu, model)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from remote_tune import load_model, run_model
+from remote_tune.models import caching
 from remote_tune.models.running import assemble_best
 from tests.support import operator_list
 from tests.support.farm import called
@@ -148,3 +149,31 @@ def test_the_manuals_list_of_operators_is_current():
     if f"onnx {operator_list.onnx_version}," not in page:  # each release defines other functions
         page, wanted = (text.partition(operator_list.EXPANDED)[0] for text in (page, wanted))
     assert page == wanted, "run: python -m tests.support.operator_list"
+
+
+def test_a_model_is_compiled_once_unless_something_changes(home, cpu, tmp_path, monkeypatch):
+    def output(weight, gain, **options):
+        net = Network(x=[1, 64], gain=[])
+        y = net.op("Mul", net.op("MatMul", "x", net.constant(np.full((64, 8), weight))), "gain")
+        (tmp_path / "w.bin").unlink(missing_ok=True)
+        outside = {"save_as_external_data": True, "location": "w.bin"}
+        path = net.save(tmp_path / "m.onnx", outside, y=y)
+        model = load_model(path, fix={"gain": gain}, **options)
+        result = run_model(cpu, model, {"x": np.ones((1, 64), "f4")}, check=False)
+        return next(iter(result.outputs.values()))[0, 0], result.layers[0].schedule
+
+    compiled, original = [], caching.compile_model
+    monkeypatch.setattr(caching, "compile_model", lambda *x: compiled.append(x) or original(*x))
+    monkeypatch.setattr(caching, "_code", lambda: str(tmp_path))
+    assert output(0.5, 2) == output(0.5, 2) == (64, "default")
+    assert len(compiled) == 1
+    assert (output(0.25, 2)[0], output(0.5, 3)[0], output(0.5, 2, cut_at="n1")[0]) == (32, 96, 32)
+    cpu.tune_all(compiled[0][0].workloads, trials=1)
+    assert output(0.5, 2) == (64, "tuned")
+
+
+def test_the_command_starts_its_own_board_while_it_reads(home, tailed):
+    refused = called("run", tailed, "--threads", 1)
+    assert (refused.returncode, refused.stderr.count("\n")) == (2, 1)
+    done = called("run", tailed, "--cut-at", "n1", "--threads", 1, "--device", "opencl")
+    assert (done.returncode, "--threads has no effect" in done.stderr) == (0, True)

@@ -44,6 +44,7 @@ class Imported:
     steps: tuple[Step, ...]  # in order
     scales: dict[str, tuple[float, int]]  # and zero points, of tensors quantised as a whole
     is_quantized: bool
+    digest: str = ""  # of the file and the request; `load_model` adds it
 
 
 def find_name(typed: str, names: Sequence[str], kind: str) -> str:

@@ -1,0 +1,54 @@
+"""A compiled model is kept on disk, under a hash of all that determines it."""
+
+import dataclasses
+import functools
+import importlib.metadata
+import pickle
+from pathlib import Path
+
+from remote_tune.api.selection import check_fit
+from remote_tune.cache import remembered
+from remote_tune.models.compiling import Choose, Compiled, compile_model
+from remote_tune.models.model import Model
+from remote_tune.schedules.limits import Target
+
+PACKAGE = Path(__file__).parents[1]
+TOOLS = ("apache-tvm", "numpy", "onnx", "ziglang")
+
+
+def compile_or_recall(model: Model, target: Target, choose: Choose) -> Compiled:
+    choose = functools.cache(choose)
+    if (ingredients := _ingredients(model, target, choose)) is None:
+        return compile_model(model, target, choose)
+
+    def make() -> bytes:
+        compiled = compile_model(model, target, choose)
+        places = [model.layers.index(layer) for layer in compiled.layers]
+        return pickle.dumps((dataclasses.replace(compiled, layers=()), places), protocol=5)
+
+    compiled, places = pickle.loads(remembered("model", ingredients, make))
+    return dataclasses.replace(compiled, layers=tuple(model.layers[n] for n in places))
+
+
+def _ingredients(model: Model, target: Target, choose: Choose) -> bytes | None:
+    """None if the model has a pass that is known by no name."""
+    terms = {field.name: getattr(model, field.name) for field in dataclasses.fields(model)}
+    del terms["path"], terms["imported"]
+    for workload in model.workloads:
+        check_fit(workload, target)
+    choices = [
+        (x.template.name, x.config, is_tuned) for x, is_tuned in map(choose, model.workloads)
+    ]
+    facts = _code(), model.imported.digest, model.tensors, target, model.workloads, choices
+    try:
+        return repr(facts).encode() + pickle.dumps(terms)
+    except (AttributeError, pickle.PicklingError):
+        return None
+
+
+@functools.cache
+def _code() -> str:
+    """The release's number would not tell of a checkout that is being edited."""
+    files = [(x, x.stat()) for x in sorted(PACKAGE.rglob("*")) if x.suffix in (".py", ".c", ".h")]
+    versions = [importlib.metadata.version(name) for name in TOOLS]
+    return repr([versions, [(str(x), facts.st_size, facts.st_mtime_ns) for x, facts in files]])
