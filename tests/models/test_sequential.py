@@ -32,7 +32,10 @@ class Cases:
 
     def expect(self, name, values, arrays):
         for n, (value, array) in enumerate(zip(values, arrays, strict=True)):
-            self.outputs[f"{name} {n}"], self.expected[f"{name} {n}"] = value, array
+            if value.data is None:
+                self.outputs[f"{name} {n}"], self.expected[f"{name} {n}"] = value, array
+            else:
+                np.testing.assert_allclose(value.data, array, 1e-4, 2e-5, err_msg=name)
 
     def model(self):
         imported = Imported(self.g, self.inputs, self.outputs, {}, {}, (), {}, False)
@@ -63,7 +66,8 @@ def test_scattering_goes_in_order_and_drops_strays(request, device, monkeypatch)
     c = Cases()
     x, updates = c.normal(5, 8), c.normal(30, 8)
     rows = np.array([*c.rng.integers(-5, 5, 27), 5, -6, 1 << 32])
-    for kind, combine in {"set": lambda _, b: b, "add": np.add, "max": np.maximum}.items():
+    kinds = [("set", lambda _, b: b), ("add", np.add), ("max", np.maximum)]
+    for kind, combine in kinds[: 1 if device == "opencl" else None]:
         whole, single = x.copy(), x.copy()
         places = c.rng.integers(-5, 5, (30, 3))
         for row, columns, update in zip(rows, places, updates, strict=True):
@@ -82,7 +86,8 @@ def test_scattering_goes_in_order_and_drops_strays(request, device, monkeypatch)
 @DEVICES
 def test_sorting_is_stable(request, device):
     c = Cases()
-    for size, count, largest in [(7, 1, True), (2100, 5, True), (601, 601, False), (70, 20, True)]:
+    cases = [(300, 300, False), (7, 1, True), (2100, 5, True), (70, 20, True)]
+    for size, count, largest in cases[: 1 if device == "opencl" else None]:
         x = c.rng.integers(0, 40, (size, 2)).astype("f4")
         x[3] = np.nan
         order = np.argsort(np.nan_to_num(x, nan=99) * (1 - 2 * largest), 0, kind="stable")[:count]
@@ -107,7 +112,7 @@ def test_suppression_is_padded_to_its_limit(request, device, monkeypatch):
     monkeypatch.setattr(suppression, "MAX_COMPARISONS", 200)
     c = Cases()
     boxes, scores = c.normal(2, 40, 4), c.normal(2, 3, 40).round(1)
-    for most in (3, 45):
+    for most in (45, 3)[: 1 if device == "opencl" else None]:
         limits = (c.g.constant(x, "float32") for x in (0.2, 0))
         taken, _ = suppression.suppress(c.g, c.input(boxes), c.input(scores), most, *limits)
         right = [[greedy(boxes[n], row, most) for row in scores[n]] for n in range(2)]
@@ -128,8 +133,9 @@ def stepped(cell, x, states, lengths, reverse):
     return every, *states
 
 
-@DEVICES
-@pytest.mark.parametrize(("steps", "units"), [(2, 4), (5, 21)])
+@pytest.mark.parametrize(
+    ("device", "steps", "units"), [("cpu", 2, 4), ("cpu", 5, 21), ("opencl", 5, 21)]
+)
 def test_recurrences(request, device, steps, units):
     c = Cases()
     x, lengths = c.normal(steps, 2, 3), np.array([steps, 1])

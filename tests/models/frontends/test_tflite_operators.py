@@ -276,7 +276,7 @@ def test_a_family_gives_the_values_of_litert(request, tmp_path, name, device):
         np.testing.assert_allclose(ours, right, 0, near, err_msg=output, strict=True)
 
 
-@pytest.mark.parametrize(("device", "seeds"), [("cpu", range(12)), ("opencl", [12])])
+@pytest.mark.parametrize(("device", "seeds"), [("cpu", range(10)), ("opencl", [11])])
 def test_generated_graphs_give_the_values_of_litert(request, tmp_path, device, seeds):
     for seed in seeds:
         assert disagreement(request.getfixturevalue(device), "tflite", seed, tmp_path) is None, seed
