@@ -45,11 +45,12 @@ def command(
     what = subject.model or subject.workloads[0]
     if profile is not None:
         terms = {"device": where["device"], "threads": where["threads"]}
-        click.echo(
-            export_library(what, output, profile, name=name, inputs=arrays, os=system, **terms)
+        exported = export_library(
+            what, output, profile, name=name, inputs=arrays, os=system, **terms
         )
     else:
         with Session(**where) as session:
-            click.echo(export_library(what, output, session, name=name, inputs=arrays, os=system))
-    for note in subject.model.notes if subject.model else ():
+            exported = export_library(what, output, session, name=name, inputs=arrays, os=system)
+    click.echo(exported)
+    for note in subject.model.notes_on(exported.target) if subject.model else ():
         click.echo(f"  note      {note}")

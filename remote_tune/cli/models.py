@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from remote_tune.models.results import ModelResult
     from remote_tune.program.program import Buffer
 
-TERMS = ("shape", "fix", "cut_at", "dtype")
+TERMS = ("shape", "fix", "cut_at", "dtype", "sum")
+FLOATS = click.Choice(["float32", "float16"], case_sensitive=False)
 OPTIONS = (
     click.option(
         "--shape", multiple=True, metavar="NAME=1x3x224x224", help="The sizes of a model's input."
@@ -27,11 +28,8 @@ OPTIONS = (
         help="Make a model's input a constant: a number or a .npy file.",
     ),
     click.option("--cut-at", multiple=True, metavar="NAME", help="End a model at that tensor."),
-    click.option(
-        "--dtype",
-        type=click.Choice(["float32", "float16"], case_sensitive=False),
-        help="Convert a model's layers.",
-    ),
+    click.option("--dtype", type=FLOATS, help="Convert a model's layers."),
+    click.option("--sum", type=FLOATS, help="With --dtype float16: the type of their sums."),
 )
 FOR_THE_CHECK = "For the check of a model's values. Default: random values."
 TRUTHS = {"true": True, "false": False}
@@ -44,7 +42,12 @@ def inputs(text: str) -> Callable[[Any], Any]:
 
 
 def read_model(
-    path: Path, shape: Sequence[str], fix: Sequence[str], cut_at: Sequence[str], dtype: str | None
+    path: Path,
+    shape: Sequence[str],
+    fix: Sequence[str],
+    cut_at: Sequence[str],
+    dtype: str | None,
+    sum: str | None,
 ) -> "Model":
     from remote_tune.models.loading import load_model
     from remote_tune.workloads.parsing import read_named_shapes
@@ -57,7 +60,7 @@ def read_model(
         if not name or (value := _fixed_value(text)) is None:
             raise UsageError(f"--fix {pair} should be NAME=NUMBER or NAME=FILE.npy")
         fixed[name] = value
-    return load_model(path, read_named_shapes(shape), dtype, fix=fixed, cut_at=cut_at)
+    return load_model(path, read_named_shapes(shape), dtype, fix=fixed, cut_at=cut_at, sum=sum)
 
 
 def _fixed_value(text: str) -> Any:

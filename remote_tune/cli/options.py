@@ -65,6 +65,8 @@ def read_subject(words: Sequence[str], **terms: Any) -> Subject:
         return Subject(model.workloads, model)
     if terms["shape"] or terms["dtype"]:
         raise UsageError("--shape and --dtype are for models; an operator takes dtype=float16")
+    if terms["sum"]:
+        raise UsageError("--sum is for models; an operator takes sum=float32 or sum=float16")
     if terms["fix"] or terms["cut_at"]:
         raise UsageError("--fix and --cut-at are for models")
     if path.suffix.lower() == ".toml":

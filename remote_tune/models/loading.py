@@ -12,6 +12,7 @@ import numpy as np
 from remote_tune.errors import UsageError
 from remote_tune.models.frontends.imported import Imported, Request
 from remote_tune.models.model import Model
+from remote_tune.workloads.base import HALF_SUMS
 
 MAX_FILE_BYTES = 2 << 30
 FORMATS = (".onnx", ".tflite")
@@ -25,15 +26,21 @@ def load_model(
     *,
     fix: Mapping[str, Any] | None = None,
     cut_at: Sequence[str] = (),
+    sum: str | None = None,
 ) -> Model:
     """Read an .onnx or .tflite file. Raises UsageError, naming all that is not supported.
 
     `shapes` gives the sizes of inputs, and `fix` makes inputs constants. `cut_at` names the
     tensors at which the model ends. `dtype="float16"` converts the convolutions and matrix
-    products; inputs and outputs keep their types.
+    products; inputs and outputs keep their types. `sum` is then the type of their sums, if not
+    the device's default.
     """
     if dtype not in (None, "float32", "float16"):
         raise UsageError(f"a model can be converted to float16, and not to {dtype}")
+    if sum is not None and sum not in HALF_SUMS:
+        raise UsageError(f"sums are in {' or '.join(HALF_SUMS)}, and not in {sum}")
+    if sum and dtype != "float16":
+        raise UsageError("--sum chooses the sums of a model in half: add --dtype float16")
     data = _contents(path := Path(path))
     request = Request(
         path,
@@ -44,7 +51,7 @@ def load_model(
     frontend = importlib.import_module(f"{__package__}.frontends{path.suffix.lower()}")
     imported = frontend.read(request, data)
     imported = dataclasses.replace(imported, digest=_digest(request, data, imported))
-    model = Model(path, imported, dtype == "float16")
+    model = Model(path, imported, dtype == "float16", sum or "")
     if empty := [tensor.name for tensor in model.tensors if not tensor.size]:
         raise UsageError(f"{path} has an input or output that is empty: {empty[0]!r}")
     return model

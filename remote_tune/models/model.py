@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from remote_tune.expressions.formulas import Formula
+from remote_tune.models import arithmetic
 from remote_tune.models.frontends.imported import Imported
 from remote_tune.models.graph import Graph, Pass
 from remote_tune.models.layers import Layer, TunedLayer, as_tuned
@@ -16,6 +17,7 @@ from remote_tune.models.operations import Compute, Convolution, Product, Value
 from remote_tune.models.passes import PASSES
 from remote_tune.models.passes.precision import halved
 from remote_tune.program.program import Buffer, Role
+from remote_tune.schedules.limits import Target
 from remote_tune.workloads.attention import Attention
 from remote_tune.workloads.base import Array, Operator, random_values
 
@@ -89,9 +91,12 @@ class Model:
 
     @property
     def notes(self) -> list[str]:
-        quantized = "the model is quantised, but its layers compute in float: no int8 kernels"
-        half = "convolutions and matrix products were converted to float16"
-        return [*[quantized] * self.quantized, *[half] * self.is_halved]
+        """What holds on any device."""
+        floats = arithmetic.float_notes(self.layers) if self.quantized else []
+        return [*floats, *[arithmetic.storage_note(self.layers)] * self.is_halved]
+
+    def notes_on(self, target: Target) -> list[str]:
+        return [*self.notes, *arithmetic.sum_notes(self.layers, target)]
 
     def exposing(self, names: Iterable[str]) -> "Model":
         """With more of the file's tensors as outputs."""

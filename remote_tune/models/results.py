@@ -26,6 +26,7 @@ class LayerTime:
     schedule: str  # tuned, default or generic
     name: str = ""  # the model's own, of its main operator
     operators: tuple[str, ...] = ()  # all of the model's that are fused into it
+    computes_in: str = ""  # a type; for a sum of halves, that of the sum
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class ModelResult(Card):
 
     @property
     def notes(self) -> list[str]:
-        return [*self.model.notes, *self.verdict.notes]
+        return [*self.model.notes_on(self.target), *self.verdict.notes]
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -95,19 +96,20 @@ class ModelResult(Card):
 
     def text(self, all_layers: bool = False) -> str:
         """With the slowest layers, or with all in the order in which they run."""
-        rows = [(*row[:3], _shortened(row[3]), row[4]) for row in self._table(all_layers)]
-        width = max(len(row[3]) for row in rows)
+        rows = [(*row[:-2], _shortened(row[-2]), row[-1]) for row in self._table(all_layers)]
+        width = max(len(row[-2]) for row in rows)
         lines = (
-            printable(f"{ms:>9} {share:>6}  {how:9}{name:{width}}  {what}".replace("\n", " "))
-            for ms, share, how, name, what in rows
+            f"{ms:>9} {share:>6}  {''.join(f'{x:9}' for x in how)}{name:{width}}  {what}"
+            for ms, share, *how, name, what in rows
         )
+        lines = (printable(line.replace("\n", " ")) for line in lines)
         return "\n".join([*map(str.rstrip, lines), "", super().__str__()])
 
     def _repr_html_(self) -> str:
         headings, *rows = self._table(False)
         return super()._repr_html_() + html_table(rows, headings)
 
-    def _table(self, all_layers: bool) -> list[tuple[str, str, str, str, str]]:
+    def _table(self, all_layers: bool) -> list[tuple[str, ...]]:
         shown, rest = list(self.layers), []
         if not all_layers and len(shown) > LAYERS_SHOWN:
             shown.sort(key=lambda row: -row.time_ms)
@@ -115,8 +117,13 @@ class ModelResult(Card):
         if rest:
             sums = sum(row.time_ms for row in rest), sum(row.share for row in rest)
             shown.append(LayerTime("see --all-layers", *sums, "", f"{len(rest):,} more"))
-        rows = ((f"{r.time_ms:.3f}", f"{r.share:.1%}", r.schedule, r.name, r.layer) for r in shown)
-        return [("ms", "share", "schedule", "name", "layer"), *rows]
+        rows = [("ms", "share", "schedule", "type", "name", "layer")]
+        rows += [
+            (f"{r.time_ms:.3f}", f"{r.share:.1%}", r.schedule, r.computes_in, r.name, r.layer)
+            for r in shown
+        ]
+        has_types = self.model.quantized or any(x.dtype == "float16" for x in self.model.workloads)
+        return [row if has_types else (*row[:3], *row[4:]) for row in rows]
 
 
 def _shortened(name: str) -> str:

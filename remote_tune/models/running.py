@@ -6,12 +6,12 @@ from typing import Any
 
 from remote_tune.api.session import Session
 from remote_tune.errors import Error
+from remote_tune.models.arithmetic import computes_in, main_origin
 from remote_tune.models.caching import compile_or_recall
 from remote_tune.models.checking.verdict import Verdict, check_model
 from remote_tune.models.compiling import Compiled, compile_model
 from remote_tune.models.layers import describe
 from remote_tune.models.model import Model
-from remote_tune.models.operations import Origin
 from remote_tune.models.results import LayerTime, ModelResult
 from remote_tune.records import history
 from remote_tune.records.entries import ModelRun
@@ -24,7 +24,6 @@ from remote_tune.workloads.arrays import checked_arrays
 from remote_tune.workloads.base import Array
 
 RUNTIME_START_S = 60.0
-HEAVY_WORDS = ("conv", "matmul", "gemm", "connected", "einsum", "pool", "softmax", "norm")
 
 
 def assemble_best(model: Model, target: Target) -> Compiled:
@@ -56,7 +55,7 @@ def run_model(
         measurement.wall_ms or measurement.latency_ms or 0.0,
         done.outputs,
         verdict,
-        _layer_times(compiled, done),
+        _layer_times(compiled, done, session.target),
         sum(not launch.setup for launch in compiled.program.launches),
         measurement.open_ms or None,
         tuple(name for name in arrays if name not in given),
@@ -112,7 +111,7 @@ def _check(
     return check_model(model, inputs, ours, session.device, execute, RUNTIME_START_S + limit_s)
 
 
-def _layer_times(compiled: Compiled, done: Execution) -> tuple[LayerTime, ...]:
+def _layer_times(compiled: Compiled, done: Execution, target: Target) -> tuple[LayerTime, ...]:
     times = [0.0] * len(compiled.layers)
     for launch, report in zip(compiled.program.launches, done.measurement.launches, strict=True):
         times[int(launch.label)] += report.time_ms
@@ -123,17 +122,12 @@ def _layer_times(compiled: Compiled, done: Execution) -> tuple[LayerTime, ...]:
             time_ms,
             time_ms / total,
             schedule,
-            _main_name(layer.origins),
+            main.name if (main := main_origin(layer)) else "",
             tuple(map(str, layer.origins)),
+            computes_in(layer, target),
         )
         for layer, time_ms, schedule in zip(compiled.layers, times, compiled.schedules, strict=True)
     )
-
-
-def _main_name(origins: tuple[Origin, ...]) -> str:
-    """That of the operator which does the work, and not of a reshape that was fused into it."""
-    heavy = (x for x in origins if any(word in x.operator.lower() for word in HEAVY_WORDS))
-    return next(heavy, origins[-1]).name if origins else ""
 
 
 def _record(result: ModelResult) -> None:

@@ -9,6 +9,7 @@ from remote_tune.devices.device import Device
 from remote_tune.program.trial import Measurement, Outcome, Sensors
 from remote_tune.schedules.candidates import Candidate
 from remote_tune.schedules.limits import Target
+from remote_tune.schedules.sums import half_sum, sum_text
 from remote_tune.workloads.base import Array, Workload
 from remote_tune.workloads.custom.kernel import GROUP_NAMES
 
@@ -28,6 +29,10 @@ def _timing_text(workload: Workload, latency_ms: float | None) -> str:
         return "no right result"
     rate = _gflops(workload, latency_ms)
     return f"{latency_ms:.4g} ms" + (f" ({rate:.3g} GFLOPS)" if rate else "")
+
+
+def _sum_rows(workload: Workload, target: Target) -> Rows:
+    return [("sums", text)] if (text := sum_text(workload, target)) else []
 
 
 def device_fields(device: Device) -> dict[str, Any]:
@@ -107,6 +112,7 @@ class TuneResult(Card):
             "workload": str(self.workload),
             **device_fields(self.target.device),
             "threads": self.target.threads,
+            "sum": half_sum(self.workload, self.target),
             "trials": self.trials,
             "new_trials": self.new_trials,
             "outcomes": {outcome.value: count for outcome, count in self.outcomes.items()},
@@ -131,6 +137,7 @@ class TuneResult(Card):
         counts = ", ".join(f"{count} {outcome}" for outcome, count in self.outcomes.items())
         rows = [
             ("device", target_text(self.target)),
+            *_sum_rows(self.workload, self.target),
             ("default", _timing_text(self.workload, self.default_ms)),
             ("best", best + "; not re-measured" * (bool(self.best_ms) and not self.confirmed)),
             *([("schedule", self.winner.describe())] if self.winner else []),
@@ -189,6 +196,7 @@ class RunResult(Card):
             "workload": str(self.workload),
             **device_fields(self.target.device),
             "threads": self.target.threads,
+            "sum": half_sum(self.workload, self.target),
             "latency_ms": figure(self.latency_ms),
             "gflops": figure(_gflops(self.workload, self.latency_ms)),
             "tuned": self.tuned,
@@ -201,6 +209,7 @@ class RunResult(Card):
         latency = _timing_text(self.workload, self.latency_ms)
         return str(self.workload), [
             ("device", target_text(self.target)),
+            *_sum_rows(self.workload, self.target),
             ("latency", latency + ", values verified" * self.verified),
             ("tuned" if self.tuned else "default", self.schedule),
             *(("note", note) for note in self.notes),

@@ -105,7 +105,7 @@ def test_tflite_in_float_and_in_integers(cpu, tmp_path):
     path = lite.dense_layer(tmp_path / "q.tflite", w.astype("i1"), b.astype("i4"))
     result = run_model(cpu, load_model(path), {"x": x.astype("i1")})
     assert np.abs(result.outputs["y"] - np.clip((x @ w.T + b) / 100, -128, 127)).max() <= 0.501
-    assert "compute in float" in str(result)
+    assert [(row.computes_in, row.schedule) for row in result.layers] == [("int8", "default")]
 
 
 def test_an_open_dimension_is_named_and_can_be_fixed(tmp_path):

@@ -146,6 +146,13 @@ def arithmetic(s, x):
     return s.op(kind, *([x, other] if kind == "PRelu" or s.maybe(0.7) else [other, x]))
 
 
+@draw(1)
+def twice(s, x):
+    """As exporters write a subexpression that the source repeats."""
+    kind = s.choice(["Tanh", "Sigmoid", "Abs"])
+    return s.op("Add", s.op("Softmax", s.op(kind, x), axis=x.rank - 1), s.op(kind, x))
+
+
 @draw(4)
 def transpose(s, x):
     return s.op("Transpose", x, perm=s.sample(range(x.rank), x.rank))

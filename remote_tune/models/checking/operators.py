@@ -16,6 +16,8 @@ from remote_tune.models.checking.pieces import FileGraph, FileOperator, Piece
 from remote_tune.models.checking.process import CannotRun, RemoteFile
 from remote_tune.models.layers import TunedLayer
 from remote_tune.models.model import Model
+from remote_tune.schedules.limits import Target
+from remote_tune.schedules.sums import half_sum
 from remote_tune.workloads.base import Array
 
 Arrays = Mapping[str, Array]
@@ -154,13 +156,15 @@ class OperatorCheck:
         return allowance
 
     def _terms_in_half(self, results: Collection[str]) -> int:
-        """OpenCL kernels also sum in float16."""
-        steps = self._model.imported.steps if self._device.opencl else ()
+        """How many terms the layers that give these tensors sum in float16."""
+        steps, target = self._model.imported.steps, Target(self._device)
         origins = {step.origin for step in steps if not {*step.outputs}.isdisjoint(results)}
         return sum(
             layer.workload.flops // (2 * math.prod(layer.workload.output_shape))
             for layer in self._model.layers
-            if isinstance(layer, TunedLayer) and origins.intersection(layer.origins)
+            if isinstance(layer, TunedLayer)
+            and origins.intersection(layer.origins)
+            and half_sum(layer.workload, target) == "float16"
         )
 
 

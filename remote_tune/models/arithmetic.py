@@ -1,0 +1,82 @@
+"""The type that each layer of a model computes in, and what a user should know of that."""
+
+from collections.abc import Sequence
+
+from remote_tune.cards import counted
+from remote_tune.expressions import rewriting
+from remote_tune.expressions.functions import is_float
+from remote_tune.models.layers import Layer, TunedLayer
+from remote_tune.models.operations import Compute, Origin
+from remote_tune.schedules.limits import Target
+from remote_tune.schedules.sums import half_sum, lack_of_half_arithmetic
+
+# Bytes are brought to another scale by these, in float32 registers, as in XNNPACK and ONNX Runtime.
+RESCALING = {
+    *("const", "read", "cast", "add", "sub", "mul", "div", "neg", "min", "max", "select"),
+    *("reduce", "abs", "rint", "round", "floor", "trunc"),
+}
+HEAVY_WORDS = ("conv", "matmul", "gemm", "connected", "einsum", "pool", "softmax", "norm")
+LIGHT_WORDS = ("quantize", "reshape", "transpose", "flatten", "squeeze", "identity", "cast")
+MAX_NAMED_OPERATORS = 8
+
+
+def main_origin(layer: Layer) -> Origin | None:
+    """The operator that does the work, and not a reshape that was fused into it."""
+    heavy = [x for x in layer.origins if _is_among(x, HEAVY_WORDS)]
+    others = [x for x in reversed(layer.origins) if not _is_among(x, LIGHT_WORDS)]
+    return next(iter([*heavy, *others, *layer.origins[-1:]]), None)
+
+
+def _is_among(origin: Origin, words: Sequence[str]) -> bool:
+    return any(word in origin.operator.lower() for word in words)
+
+
+def computes_in(layer: Layer, target: Target) -> str:
+    """For a sum of halves, the type of the sum."""
+    summed = half_sum(layer.workload, target) if isinstance(layer, TunedLayer) else None
+    return summed or _own_type(layer)
+
+
+def _own_type(layer: Layer) -> str:
+    if isinstance(layer, TunedLayer):
+        return layer.workload.dtype
+    types = [x.dtype for x in (*layer.outputs, *layer.inputs) if x.data is None]
+    if isinstance(layer, Compute):
+        types += [x.dtype for x in rewriting.walk(layer.formula.body) if x.op not in RESCALING]
+    floats = [dtype.replace("float16", "float32") for dtype in types if is_float(dtype)]
+    return max(floats, default=types[0])
+
+
+def float_notes(layers: Sequence[Layer]) -> list[str]:
+    """For a quantised model. Converting its inputs and outputs is not counted."""
+    origins = (main_origin(x) for x in layers if is_float(_own_type(x)))
+    working = (
+        x for x in origins if x and (_is_among(x, HEAVY_WORDS) or not _is_among(x, LIGHT_WORDS))
+    )
+    names = list(dict.fromkeys(origin.operator for origin in working))
+    more = [f"{len(names) - MAX_NAMED_OPERATORS} more"] * (len(names) > MAX_NAMED_OPERATORS)
+    text = ", ".join([*names[:MAX_NAMED_OPERATORS], *more])
+    return [f"the model is quantised, but these operators compute in float: {text}"] * bool(names)
+
+
+def storage_note(layers: Sequence[Layer]) -> str:
+    """For a model that was converted to float16."""
+    tuned = [layer for layer in layers if isinstance(layer, TunedLayer)]
+    return f"{len(_halves(layers))} of {counted(len(tuned), 'tuned layer')} converted to float16"
+
+
+def sum_notes(layers: Sequence[Layer], target: Target) -> list[str]:
+    halves = _halves(layers)
+    if not halves:
+        return []
+    if reason := lack_of_half_arithmetic(target):
+        return [f"sums are in float32: {reason}"]
+    short = sum(computes_in(layer, target) == "float16" for layer in halves)
+    if short in (0, len(halves)):
+        return [f"sums are in {computes_in(halves[0], target)}"]
+    rest = f"in float32 in the {len(halves) - short} with the longest sums"
+    return [f"sums are in float16 in {counted(short, 'layer')}, and {rest}"]
+
+
+def _halves(layers: Sequence[Layer]) -> list[Layer]:
+    return [x for x in layers if isinstance(x, TunedLayer) and x.workload.dtype == "float16"]
