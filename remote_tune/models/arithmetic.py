@@ -6,7 +6,8 @@ from remote_tune.cards import counted
 from remote_tune.expressions import rewriting
 from remote_tune.expressions.functions import is_float
 from remote_tune.models.layers import Layer, TunedLayer
-from remote_tune.models.operations import Compute, Origin
+from remote_tune.models.naming import does_work, main_origin, own_origins
+from remote_tune.models.operations import Compute
 from remote_tune.schedules.limits import Target
 from remote_tune.schedules.sums import half_sum, lack_of_half_arithmetic
 
@@ -15,20 +16,7 @@ RESCALING = {
     *("const", "read", "cast", "add", "sub", "mul", "div", "neg", "min", "max", "select"),
     *("reduce", "abs", "rint", "round", "floor", "trunc"),
 }
-HEAVY_WORDS = ("conv", "matmul", "gemm", "connected", "einsum", "pool", "softmax", "norm")
-LIGHT_WORDS = ("quantize", "reshape", "transpose", "flatten", "squeeze", "identity", "cast")
 MAX_NAMED_OPERATORS = 8
-
-
-def main_origin(layer: Layer) -> Origin | None:
-    """The operator that does the work, and not a reshape that was fused into it."""
-    heavy = [x for x in layer.origins if _is_among(x, HEAVY_WORDS)]
-    others = [x for x in reversed(layer.origins) if not _is_among(x, LIGHT_WORDS)]
-    return next(iter([*heavy, *others, *layer.origins[-1:]]), None)
-
-
-def _is_among(origin: Origin, words: Sequence[str]) -> bool:
-    return any(word in origin.operator.lower() for word in words)
 
 
 def computes_in(layer: Layer, target: Target) -> str:
@@ -49,11 +37,9 @@ def _own_type(layer: Layer) -> str:
 
 def float_notes(layers: Sequence[Layer]) -> list[str]:
     """For a quantised model. Converting its inputs and outputs is not counted."""
-    origins = (main_origin(x) for x in layers if is_float(_own_type(x)))
-    working = (
-        x for x in origins if x and (_is_among(x, HEAVY_WORDS) or not _is_among(x, LIGHT_WORDS))
-    )
-    names = list(dict.fromkeys(origin.operator for origin in working))
+    pairs = zip(layers, own_origins(layers), strict=True)
+    mains = (main_origin(origins) for layer, origins in pairs if is_float(_own_type(layer)))
+    names = list(dict.fromkeys(x.operator for x in mains if x and does_work(x)))
     more = [f"{len(names) - MAX_NAMED_OPERATORS} more"] * (len(names) > MAX_NAMED_OPERATORS)
     text = ", ".join([*names[:MAX_NAMED_OPERATORS], *more])
     return [f"the model is quantised, but these operators compute in float: {text}"] * bool(names)

@@ -19,6 +19,7 @@ from remote_tune.models.graph import Graph
 from remote_tune.models.layers import Layer, TunedLayer
 from remote_tune.models.model import Model
 from remote_tune.models.operations import Compute, Procedure, Value
+from remote_tune.models.passes.precision import outgrows_half
 from remote_tune.schedules.template import Tensors
 from remote_tune.workloads.attention import Attention
 from remote_tune.workloads.conv2d import Conv2d
@@ -88,7 +89,10 @@ class Placement:
             return value.dtype
         halves = [x for x in ends if isinstance(x, TunedLayer) and x.workload.dtype == "float16"]
         others = (x.formula.sources if x.formula else [] for x in halves)
-        return "float16" if any(value not in extras for extras in others) else value.dtype
+        if all(value in extras for extras in others):
+            return value.dtype
+        formula = getattr(ends[0], "formula", None)
+        return value.dtype if formula and outgrows_half(formula) else "float16"
 
     def _gather_into(self, layer: Compute) -> None:
         """Have the writers of what a formula only moves write it in its place."""
@@ -128,7 +132,8 @@ def _is_safe_in_half(formula: Formula) -> bool:
     )
     constants = (abs(x.value) for x in parts if x.op == "const")
     tables = (np.abs(x.data).max() for x in formula.sources if x.data is not None)
-    return is_plain and max([0, *constants, *tables]) <= MAX_HALF_CONSTANT
+    is_small = max([0, *constants, *tables]) <= MAX_HALF_CONSTANT
+    return is_plain and is_small and not outgrows_half(formula)
 
 
 def _moved_whole(formula: Formula) -> Iterator[tuple[Value, Sequence[Expr], Box]]:

@@ -1,17 +1,19 @@
 """Tuning a model's layers, and running it whole."""
 
+import dataclasses
 import hashlib
 from collections.abc import Mapping
 from typing import Any
 
 from remote_tune.api.session import Session
 from remote_tune.errors import Error
-from remote_tune.models.arithmetic import computes_in, main_origin
+from remote_tune.models.arithmetic import computes_in
 from remote_tune.models.caching import compile_or_recall
 from remote_tune.models.checking.verdict import Verdict, check_model
 from remote_tune.models.compiling import Compiled, compile_model
 from remote_tune.models.layers import describe
 from remote_tune.models.model import Model
+from remote_tune.models.naming import main_origin, own_origins
 from remote_tune.models.results import LayerTime, ModelResult
 from remote_tune.records import history
 from remote_tune.records.entries import ModelRun
@@ -116,17 +118,20 @@ def _layer_times(compiled: Compiled, done: Execution, target: Target) -> tuple[L
     for launch, report in zip(compiled.program.launches, done.measurement.launches, strict=True):
         times[int(launch.label)] += report.time_ms
     total = sum(times) or 1.0
+    facts = zip(
+        compiled.layers, own_origins(compiled.layers), times, compiled.schedules, strict=True
+    )
     return tuple(
         LayerTime(
-            describe(layer),
+            describe(dataclasses.replace(layer, origins=origins)),
             time_ms,
             time_ms / total,
             schedule,
-            main.name if (main := main_origin(layer)) else "",
-            tuple(map(str, layer.origins)),
+            main.name if (main := main_origin(origins)) else "",
+            tuple(map(str, origins)),
             computes_in(layer, target),
         )
-        for layer, time_ms, schedule in zip(compiled.layers, times, compiled.schedules, strict=True)
+        for layer, origins, time_ms, schedule in facts
     )
 
 

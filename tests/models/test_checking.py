@@ -93,7 +93,8 @@ def test_a_fault_that_only_fusion_makes_is_found(cpu, tmp_path, form):
 def test_a_layer_that_is_wrong_only_when_fused_is_named(cpu, tmp_path):
     def drop_fused_relu(graph):
         def spoiled(layer):
-            if [origin.name for origin in layer.origins][-2:-1] != ["middle"]:
+            is_middle = [origin.name for origin in layer.origins][:2] == ["middle", "n7"]
+            if not is_middle or isinstance(layer, Compute):
                 return layer
             workload = dataclasses.replace(layer.workload, activation="none")
             return dataclasses.replace(layer, workload=workload, formula=None)

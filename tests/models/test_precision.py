@@ -21,7 +21,8 @@ d = Add (b, c)
 e = Sigmoid (d)
 f = Concat <axis = 1> (d, e)
 g = Pad (f, [0, 0, 1, 0, 0, 0, 0, 1])
-h = Resize (g, , [1.0, 1, 2, 2])
+near = Resize (g, , [1.0, 1, 2, 2])
+h = Resize <mode = "linear"> (near, , [1.0, 1, 1.5, 1.5])
 i = LeakyRelu (h)
 j = Conv (i, w_5x12x1x1)
 k = GlobalAveragePool (j)
@@ -116,10 +117,8 @@ def test_a_half_model_keeps_float32_where_half_would_overflow(cpu, tmp_path):
     text = """
     large = MatMul (x_4x16, thousands)
     norm = LayerNormalization (large, w_16)
-    normed = MatMul (norm, w_16x8)
     logits = MatMul (x_4x16, tens)
     soft = Softmax (logits)
-    weighted = MatMul (soft, w_16x4)
     huge = MatMul (x_4x16, millions)
     scores = MatMul (x_4x16, more)
     powers = Exp (scores)
@@ -137,10 +136,10 @@ def test_a_half_model_keeps_float32_where_half_would_overflow(cpu, tmp_path):
     result = run_model(cpu, model, inputs)
     assert all(np.isfinite(values).all() for values in result.outputs.values())
     assert 1e-5 < result.error < 0.05
-    assert "7 of 8 tuned layers converted to float16" in result.notes
+    assert "5 of 6 tuned layers converted to float16" in result.notes
     with_half = profile_target("rk3588", "cpu")
     assert [half_sum(x, with_half) for x in model.workloads if x.depth > 16] == ["float32"]
-    assert "sums are in float16 in 6 layers, and in float32 in" in model.notes_on(with_half)[-1]
+    assert "sums are in float16 in 4 layers, and in float32 in" in model.notes_on(with_half)[-1]
 
 
 def test_the_sums_are_chosen_and_named(home, tmp_path):

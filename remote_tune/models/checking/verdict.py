@@ -130,10 +130,13 @@ def _check_operators(
 
 
 def _ends_of_layers(model: Model) -> set[str]:
-    """The tensors that are in memory anyway."""
+    """The tensors that are in memory anyway. An operator may begin in one layer, and end later."""
     steps = model.imported.steps
     places = {step.origin: place for place, step in enumerate(steps)}
-    fused = ([places[x] for x in layer.origins if x in places] for layer in model.layers)
+    last_layers = {x: layer for layer in model.layers for x in layer.origins if x in places}
+    fused = (
+        [places[x] for x in layer.origins if last_layers.get(x) is layer] for layer in model.layers
+    )
     return {name for group in fused if group for name in steps[max(group)].outputs}
 
 

@@ -110,6 +110,8 @@ def _pays(producer: Compute, reader: Formula) -> bool:
     if producer.formula.reductions:
         is_once = len(reads) == 1 and _volume(reads[0].variables) <= size
         return is_once and reads[0].variables <= set(reader.axes) and not _has_borders(reader)
+    if _is_resize_of_bytes(producer, reader):
+        return True
     axes = {axis for axis in reader.axes if isinstance(axis, Node)}
 
     def evaluations(read: Node) -> int:
@@ -121,6 +123,15 @@ def _pays(producer: Compute, reader: Formula) -> bool:
 
     repeats = sum(map(evaluations, reads)) / size - 1
     return repeats * sum(map(weight, rewriting.walk(producer.formula.body))) <= MAX_REPEATED_WORK
+
+
+def _is_resize_of_bytes(producer: Compute, reader: Formula) -> bool:
+    """Its two blends, one for each axis, would otherwise hand each other floats."""
+    moving = [x for x in producer.inputs if x.data is None]
+    if len(moving) != 1 or moving[0].dtype not in BYTES or reader.reductions:
+        return False
+    blends = reads_of(producer.formula, moving[0]), reads_of(reader, producer.output)
+    return all(len(taps) == 2 and rewriting.reads(*taps[0].args) for taps in blends)
 
 
 def _has_borders(formula: Formula) -> bool:
