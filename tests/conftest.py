@@ -4,6 +4,7 @@ from hypothesis import HealthCheck, settings
 import remote_tune
 from tests.support.farm import Farm
 from tests.support.sshd import Sshd
+from tests.support.workers import Bench
 
 pytest_plugins = ["tests.support.slow"]
 
@@ -46,6 +47,12 @@ def farm(home, tmp_path):
 def sshd(tmp_path, monkeypatch):
     with Sshd(tmp_path) as running:
         monkeypatch.setenv("PATH", running.path)
+        yield running
+
+
+@pytest.fixture(scope="module")
+def bench():
+    with Bench() as running:
         yield running
 
 

@@ -154,7 +154,8 @@ class ProgramBuilder:
         launches = sorted(self._launches, key=lambda launch: not launch.setup)
         used = {name for launch in launches for name in launch.args}
         buffers = (b for b in self._buffers.values() if b.name in used or b.name not in self._known)
-        return Program(tuple(buffers), tuple(self._kernels.values()), tuple(launches), library)
+        kernels, needs = tuple(self._kernels.values()), cpu.features + cpu.extensions if cpu else ()
+        return Program(tuple(buffers), kernels, tuple(launches), library, needs)
 
     def listing(self) -> str:
         """The kernels to read: OpenCL C; or for a CPU, the same loops in that notation."""

@@ -30,6 +30,9 @@ def llvm_options(device: Device) -> dict[str, Any]:
     elif core := cores.llvm_core(arch, device.name):
         options["mcpu"] = core
     if arch == "aarch64":
+        # A core's name implies features, but the runtime checks only for those that were listed.
+        absent = (cores.FEATURES[arch] | cores.EXTENSIONS[arch]).keys() - device.abilities
+        attributes += [f"-{name}" for name in cores.llvm_features(arch, absent - {"asimd"})]
         attributes.append("-sve")  # an Armv9 core has it, but its kernel may not allow it
         if device.cpu.os == "android":
             attributes.append("+reserve-x18")  # its ABI keeps that for the shadow call stack

@@ -82,6 +82,13 @@ class Device:
         return "|".join(map(str, parts))
 
     @property
+    def abilities(self) -> frozenset[str]:
+        """What a Program may need. An older server reports fewer, under the same identity."""
+        if self.cpu:
+            return frozenset(self.cpu.features + self.cpu.extensions)
+        return frozenset({"images"} if self.opencl and self.opencl.max_image_size else ())
+
+    @property
     def label(self) -> str:
         """The name to show beside a timing."""
         if self.simulated:

@@ -17,6 +17,7 @@ def manifest(program: Program, constants: Mapping[str, bytes | memoryview] = {})
     buffers = [
         {"name": b.name, "dtype": b.dtype, "shape": list(b.shape), "role": b.role.value}
         | ({"value": b.value.hex()} if b.value else {})
+        | ({"storage": b.storage.value} if b.storage else {})
         for b in program.buffers
     ]
     launches = [
@@ -39,7 +40,7 @@ def manifest(program: Program, constants: Mapping[str, bytes | memoryview] = {})
         "sha256": digest.hexdigest(),
         "buffers": buffers,
         "launches": launches,
-    }
+    } | ({"needs": list(program.needs)} if program.needs else {})
 
 
 def program_files(program: Program, facts: Mapping[str, Any]) -> dict[str, bytes]:

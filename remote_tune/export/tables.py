@@ -26,6 +26,7 @@ FUNCTIONS = {
     "run": ("int", "instance *it", "return run_instance(it);"),
     "get_output": ("int", "instance *it, const char *x, void *y", "return get_tensor(it, x, y);"),
     "bind": ("int", "instance *it, const char *x, void *y", "return bind_tensor(it, x, y);"),
+    "map": ("int", "instance *it, const char *x, void **y", "return map_tensor(it, x, y);"),
     "device": ("const char *", "instance *it", "return instance_place(it);"),
     "error": ("const char *", "void", "return last_message();"),
     "close": ("void", "instance *it", "close_instance(it);"),

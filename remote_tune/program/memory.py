@@ -3,7 +3,13 @@
 import dataclasses
 import math
 
-from remote_tune.program.program import Buffer, Program, Role
+from remote_tune.program.program import Buffer, Program, Role, Storage
+
+
+def _suits(slot: Buffer, buffer: Buffer) -> bool:
+    """Plain memory can grow, but an image's rows are part of its kernels."""
+    is_alike = (slot.dtype, slot.storage) == (buffer.dtype, buffer.storage)
+    return is_alike and (buffer.storage is Storage.PLAIN or slot.shape == buffer.shape)
 
 
 def share_buffers(program: Program) -> Program:
@@ -21,15 +27,17 @@ def share_buffers(program: Program) -> Program:
         buffer, (first, last) = scratch[name], (uses[name][0], uses[name][-1])
         # What setup leaves for the other launches must last through every run.
         lasting = program.launches[first].setup and not program.launches[last].setup
-        free = [n for n, s in enumerate(slots) if busy_until[n] < first and s.dtype == buffer.dtype]
+        free = [n for n, s in enumerate(slots) if busy_until[n] < first and _suits(s, buffer)]
         if lasting or not free:
-            slots.append(Buffer(f"%shared{len(slots)}", buffer.dtype, (0,), Role.SCRATCH))
+            slots.append(dataclasses.replace(buffer, name=f"%shared{len(slots)}"))
             busy_until.append(0)
             free = [len(slots) - 1]
         slot = min(
             free, key=lambda n: (slots[n].size < buffer.size, abs(slots[n].size - buffer.size))
         )
-        slots[slot] = dataclasses.replace(slots[slot], shape=(max(slots[slot].size, buffer.size),))
+        if buffer.storage is Storage.PLAIN:
+            size = max(slots[slot].size, buffer.size)
+            slots[slot] = dataclasses.replace(slots[slot], shape=(size,))
         busy_until[slot], homes[name] = math.inf if lasting else last, slots[slot].name
 
     launches = tuple(

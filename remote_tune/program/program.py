@@ -82,6 +82,10 @@ class Program:
     needs: tuple[str, ...] = ()  # the CPU's features that it was compiled for, as Linux names them
 
     @property
+    def images(self) -> tuple[Buffer, ...]:
+        return tuple(buffer for buffer in self.buffers if buffer.storage is Storage.IMAGE)
+
+    @property
     def source(self) -> str:
         """All the OpenCL source, which builds with no options."""
         return "\n".join(dict.fromkeys(kernel.source for kernel in self.kernels))

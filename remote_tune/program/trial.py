@@ -70,6 +70,14 @@ class Trial:
     def digests(self) -> set[str]:
         return {t.digest for t in self.inputs} | {c.digest for c in self.checks}
 
+    @property
+    def needs(self) -> frozenset[str]:
+        """Of a device, which lists the same names in its `abilities`."""
+        programs = (*self.programs, *([self.canary] if self.canary else []))
+        return frozenset(
+            name for p in programs for name in (*p.needs, *["images"] * bool(p.images))
+        )
+
 
 @dataclass(frozen=True)
 class LaunchReport:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from remote_tune.devices.device import Device
-from remote_tune.program.program import Kernel, Program, Role
+from remote_tune.program.program import Buffer, Kernel, Program, Role, Storage
 
 WORD_BYTES = 8
 LARGEST_REAL = 1e300
@@ -128,6 +128,7 @@ def put_program(out: Writer, program: Program, settings: Settings) -> None:
         out.texts(buffer.name)
         out.numbers(ROLES.index(buffer.role), buffer.nbytes)
         out.blob(buffer.value)
+        out.numbers(*_image_shape(buffer))
 
     sources = _numbered(kernel.source for kernel in program.kernels)
     texts = [program.source] if settings.one_source else sources
@@ -149,6 +150,16 @@ def put_program(out: Writer, program: Program, settings: Settings) -> None:
         out.reals(launch.operations)
         out.numbers(len(launch.global_size), *launch.global_size, *launch.local_size)
         out.counted([buffers[name] for name in launch.args])
+    out.numbers(len(program.needs))
+    out.texts(*program.needs)
+
+
+def _image_shape(buffer: Buffer) -> tuple[int, ...]:
+    if buffer.storage is Storage.PLAIN:
+        return (0,)
+    if buffer.dtype not in ("float16", "float32") or buffer.shape[2:] != (4,) or not buffer.size:
+        raise ValueError(f"the image {buffer.name} is not (height, width, 4) of float16 or float32")
+    return buffer.shape[1], buffer.shape[0], buffer.dtype == "float16"
 
 
 def _numbered(items: Iterable[str]) -> dict[str, int]:

@@ -34,8 +34,8 @@ PARTS = {
     "team": ("system", "team"),
     "old_servers": ("old_servers",),
     "core": (
-        *("status", "encoding", "geometry", "program", "cpu"),
-        *("search", "driver", "binaries", "steps", "launches", "opencl"),
+        *("status", "encoding", "geometry", "program", "hardware", "cpu"),
+        *("search", "driver", "binaries", "steps", "launches", "memories", "opencl"),
     ),
     "instance": ("instance",),
     "worker": (

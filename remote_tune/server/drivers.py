@@ -34,7 +34,6 @@ class Found:
     device: Device
     socket: Socket
     origin: Origin
-    extensions: frozenset[str]
 
 
 @dataclass
@@ -115,6 +114,7 @@ def _take_findings(answer: Reader) -> Drivers:
 def _take_device(answer: Reader, library: str, origin: Origin) -> Found:
     platform, name, device_version, driver, extensions = (answer.text() for _ in range(5))
     position, is_gpu, units, max_group, local_bytes, lanes, memory, largest = answer.numbers(8)
+    has_images, *image_size = answer.numbers(3)
     platform, name = platform.strip(), name.strip()
     model = mali.identify(name, platform)
     info = OpenCLInfo(
@@ -128,9 +128,11 @@ def _take_device(answer: Reader, library: str, origin: Origin) -> Found:
         local_memory_bytes=local_bytes,
         float_lanes=lanes,
         watchdog_s=model.watchdog_s if model else 0.0,
+        extensions=tuple(sorted(set(extensions.split()))),
+        max_image_size=tuple(image_size) if has_images else (),
     )
     device = Device(name, ("float32",), memory, largest, opencl=info)
-    return Found(device, Socket(library, position, name), origin, frozenset(extensions.split()))
+    return Found(device, Socket(library, position, name), origin)
 
 
 class _NoDevice(Exception):
@@ -146,9 +148,11 @@ def _with_types(found: Found, worker: Worker, allowance: Allowance) -> Found:
             raise _NoDevice(failure.measurement.message)
         return failure is None
 
+    assert found.device.opencl
+    extensions = found.device.opencl.extensions
     # The T628 computes in half precision without listing the extension.
-    lists_half = "cl_khr_fp16" in found.extensions or mali.mali_of(found.device) is not None
+    lists_half = "cl_khr_fp16" in extensions or mali.mali_of(found.device) is not None
     half = lists_half and compiles("half", 16)
-    double = "cl_khr_fp64" in found.extensions and compiles("double", 64)
+    double = "cl_khr_fp64" in extensions and compiles("double", 64)
     dtypes = ("float32", *["float16"] * half, *["float64"] * double)
     return dataclasses.replace(found, device=dataclasses.replace(found.device, dtypes=dtypes))

@@ -44,7 +44,7 @@ def imitating(
 
 def _as_gpu(profile: Profile, settings: Settings) -> Settings:
     gpu, real = profile.board.devices[0], settings.device
-    assert gpu.opencl
+    assert gpu.opencl and real.opencl
     model, max_group = mali.mali_of(gpu), gpu.opencl.max_group
 
     def kernel_limit(kernel: Kernel) -> int:
@@ -52,8 +52,14 @@ def _as_gpu(profile: Profile, settings: Settings) -> Settings:
             return max_group
         return model.kernel_limit(accumulator_bytes(kernel.source), max_group)
 
+    opencl = dataclasses.replace(
+        gpu.opencl,
+        extensions=tuple(name for name in gpu.opencl.extensions if name in real.opencl.extensions),
+        max_image_size=tuple(map(min, gpu.opencl.max_image_size, real.opencl.max_image_size)),
+    )
     device = dataclasses.replace(
         gpu,
+        opencl=opencl,
         dtypes=tuple(dtype for dtype in gpu.dtypes if dtype in real.dtypes),
         memory_bytes=min(gpu.memory_bytes, real.memory_bytes),
         max_buffer_bytes=min(gpu.max_buffer_bytes, real.max_buffer_bytes),

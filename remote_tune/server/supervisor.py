@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Mapping
 
-from remote_tune.devices.device import Board, Kind
+from remote_tune.devices.device import Board, Device, Kind
 from remote_tune.devices.profiles import load_profile
 from remote_tune.errors import Error
 from remote_tune.program.trial import Outcome, Result, Trial
@@ -23,10 +23,10 @@ START_TRIES = 3
 KEPT_BINARIES = 8
 
 DRIVER_FAILED = "the OpenCL driver failed"
+DOCTOR = "run `remote-tune doctor` with its --ssh or --adb, or `rpc_server --doctor` on it"
 NO_DRIVER = (
-    "no OpenCL driver offers a device: for a board run `remote-tune doctor` with its --ssh or "
-    "--adb, or `rpc_server --doctor` on it; on a PC, `sudo apt install pocl-opencl-icd` or "
-    "`pip install 'pyopencl[pocl]'`"
+    f"no OpenCL driver offers a device: for a board {DOCTOR}; "
+    "on a PC, `sudo apt install pocl-opencl-icd` or `pip install 'pyopencl[pocl]'`"
 )
 
 Outputs = dict[str, bytes]
@@ -50,6 +50,8 @@ class Supervisor:
             self.board = dataclasses.replace(self.board, opencl_problem=self._problem())
 
     def run(self, trial: Trial, blobs: Mapping[str, Blob]) -> tuple[Result, Outputs]:
+        if lacking := _lacking(trial, self._settings[trial.device].device):
+            return Result(trial.id, (), refusal=f"the trial needs {lacking}"), {}
         paths = {digest: self._shell.push(blob, blobs.keys()) for digest, blob in blobs.items()}
         # A whole model is compiled as its export will be. A candidate shares kernels with others.
         is_whole = trial.by_launch and self._settings[trial.device].device.kind is Kind.OPENCL
@@ -76,7 +78,7 @@ class Supervisor:
         if self.drivers.found:
             return "the simulated board has no GPU"
         if failure := self.drivers.failure:
-            return f"{DRIVER_FAILED}: {failure}; run `rpc_server --doctor`"
+            return f"{DRIVER_FAILED}: {failure}; for a board {DOCTOR}"
         return NO_DRIVER
 
     def _run(
@@ -140,3 +142,13 @@ class Supervisor:
             return answers.take_result(answer.body, trial)
         except (LookupError, ValueError):
             raise self._worker.garbled() from None
+
+
+def _lacking(trial: Trial, device: Device) -> str:
+    if names := trial.needs - device.abilities:
+        return f"{', '.join(sorted(names))}, which {device.name} lacks"
+    width, height = (device.opencl and device.opencl.max_image_size) or (0, 0)
+    for image in (image for program in trial.programs for image in program.images):
+        if any(side > most for side, most in zip(image.shape, (height, width), strict=False)):
+            return f"a larger image for {image.name} than {width} x {height} texels"
+    return ""

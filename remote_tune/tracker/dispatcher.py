@@ -1,6 +1,7 @@
 """The queue policy. It does no I/O: peers are callbacks, and time comes from a clock."""
 
 import dataclasses
+import functools
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -36,6 +37,10 @@ class Ticket:
     losses: set[str] = field(default_factory=set)
     held_until: float = 0.0
 
+    @functools.cached_property
+    def needs(self) -> frozenset[str]:
+        return self.trial.needs
+
     @property
     def is_suspect(self) -> bool:
         return len(self.strikes) >= MAX_STRIKES or len(self.losses) >= MAX_LOSSES
@@ -50,6 +55,7 @@ class JobEntry:
     used_s: float = 0.0  # board-seconds
     typical_s: float = 0.0
     pool: Pool | None = None
+    unmet: frozenset[str] = frozenset()  # what it has been told that its boards lack
 
     @property
     def wants(self) -> tuple[str, str]:
@@ -61,12 +67,16 @@ class BoardEntry:
     hello: BoardHello
     name: str
     send: Callable[[ToBoard], None]
-    offers: frozenset[tuple[str, str]]
+    offers: dict[tuple[str, str], frozenset[str]]  # the abilities of each key and device
     running: str = ""  # a trial's id; its job may have left, or not yet come back
     started: bool = False
     since: float = 0.0
     advance_s: float = 0.0  # what its job was charged before the real cost was known
     sensors: Sensors = field(default_factory=Sensors)
+
+    def can_run(self, ticket: Ticket) -> bool:
+        abilities = self.offers.get(ticket.job.wants)
+        return abilities is not None and ticket.needs <= abilities
 
 
 class Dispatcher:
@@ -86,7 +96,7 @@ class Dispatcher:
             raise Error(f"it already has its limit of {MAX_BOARDS} boards")
         taken = {board.name for board in self.boards if board.hello.key == hello.key}
         names = (f"{hello.name}-{n}" if n > 1 else hello.name for n in range(1, MAX_BOARDS + 1))
-        offers = frozenset((hello.key, device.identity) for device in hello.board.devices)
+        offers = {(hello.key, device.identity): device.abilities for device in hello.board.devices}
         board = BoardEntry(hello, next(n for n in names if n not in taken), send, offers)
         board.running, board.since = hello.running, self._clock()
         board.started = bool(hello.running)
@@ -114,7 +124,7 @@ class Dispatcher:
                 fate = "is set aside unless the board comes straight back"
             else:
                 self._requeue(ticket)
-                others = any(ticket.job.wants in other.offers for other in self.boards)
+                others = any(other.can_run(ticket) for other in self.boards)
                 fate = "moves to another board" if others else "waits for a board"
             event = "left" if expected else "was lost"
             ticket.job.send(ToJob(notice=f"board {board.name} {event}; its trial {fate}"))
@@ -169,9 +179,11 @@ class Dispatcher:
         """Call after every change: gives idle boards work."""
         for board in self.boards:
             if not board.running:
-                jobs = [job for job in self.jobs if job.queue and job.wants in board.offers]
-                if jobs:
-                    self._assign(board, min(jobs, key=lambda j: (-j.hello.priority, j.used_s)))
+                jobs = (job for job in self.jobs if job.wants in board.offers)
+                firsts = (next(filter(board.can_run, job.queue), None) for job in jobs)
+                if tickets := [ticket for ticket in firsts if ticket]:
+                    first = min(tickets, key=lambda t: (-t.job.hello.priority, t.job.used_s))
+                    self._assign(board, first)
 
     def review(self) -> None:
         """Call when a peer comes or goes, and about once a second."""
@@ -184,6 +196,7 @@ class Dispatcher:
             if (pool := Pool(boards[job.wants], jobs[job.wants])) != job.pool:
                 job.pool = pool
                 job.send(ToJob(pool=pool))
+            self._tell_what_is_lacking(job)
         self.dispatch()
 
     def job_served_by(self, board: BoardEntry) -> JobEntry | None:
@@ -212,8 +225,18 @@ class Dispatcher:
         terms = (job.hello.key, job.hello.priority)
         return [j for j in self.jobs if j is not job and (j.hello.key, j.hello.priority) == terms]
 
-    def _assign(self, board: BoardEntry, job: JobEntry) -> None:
-        ticket = job.queue.popleft()
+    def _tell_what_is_lacking(self, job: JobEntry) -> None:
+        offered = {board.offers[job.wants] for board in self.boards if job.wants in board.offers}
+        needs = {ticket.needs for ticket in job.queue}
+        gaps = (min((n - offer for offer in offered), key=len, default=()) for n in needs)
+        if unmet := frozenset(name for gap in gaps for name in gap) - job.unmet:
+            job.unmet |= unmet
+            waiting = f"a trial waits for a board that reports {', '.join(sorted(unmet))}"
+            job.send(ToJob(notice=f"{waiting}: an older rpc_server does not"))
+
+    def _assign(self, board: BoardEntry, ticket: Ticket) -> None:
+        job = ticket.job
+        job.queue.remove(ticket)
         board.running, board.started, board.since = ticket.trial.id, False, self._clock()
         # Charged in advance, or one job would take every board that frees up in the meantime.
         board.advance_s = job.typical_s or 1e-3

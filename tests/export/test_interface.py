@@ -159,6 +159,32 @@ def test_runs_use_bound_memory_aligned_or_not(square, offset):
     library.model_close(model)
 
 
+def test_inputs_are_filled_and_outputs_read_in_place(square):
+    library, model = ctypes.CDLL(square.folder / "libmodel.so"), ctypes.c_void_p()
+    library.model_error.restype = ctypes.c_char_p
+
+    def mapped(name):
+        address = ctypes.POINTER(ctypes.c_float)()
+        if library.model_map(model, name, ctypes.byref(address)):
+            return library.model_error()
+        return np.ctypeslib.as_array(address, A.shape)
+
+    assert library.model_open(ctypes.byref(model)) == 0
+    assert mapped(b"output") == b"there is no 'output' until a run has succeeded"
+    assert library.model_set_input(model, b"b", B.ctypes) == 0
+    mapped(b"a")[:] = A
+    for step in range(3):
+        assert library.model_run(model) == 0
+        assert (mapped(b"output") == (A + step) @ B).all()
+        mapped(b"a")[:] += 1
+    copy = np.zeros_like(A)
+    assert library.model_get_output(model, b"output", copy.ctypes) == 0
+    assert (copy == (A + 2) @ B).all()
+    assert library.model_set_input(model, b"a", B.ctypes) == library.model_run(model) == 0
+    assert (mapped(b"output") == B @ B).all()
+    library.model_close(model)
+
+
 def test_the_python_module(square, tmp_path):
     printed = python(
         square,

@@ -1,10 +1,12 @@
 """Building and running an export's example, as its user would."""
 
+import importlib.util
 import os
 import subprocess
 
 import numpy as np
 
+from remote_tune.export import texts
 from remote_tune.runtime import toolchain
 from remote_tune.runtime.platforms import Platform
 
@@ -30,3 +32,11 @@ def run_example(exported, inputs, runner=(), env=None):
         [*runner, folder / "example", *files], capture_output=True, text=True, env=variables
     )
     return done, np.array(done.stdout.rpartition(":")[2].split(), float)
+
+
+def python_module(folder):
+    """For the libmodel.so in that folder."""
+    (path := folder / "model_numpy.py").write_text(texts.python_module("model"))
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module

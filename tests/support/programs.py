@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from remote_tune import Buffer, Kernel, Launch, Program, Role
+from remote_tune.program.program import Storage
 from remote_tune.runtime import toolchain
 from remote_tune.runtime.platforms import Platform
 from remote_tune.server.shells.local import architecture
@@ -34,6 +35,29 @@ def opencl_program(body, local=16, **launch):
     return Program(
         BUFFERS, (Kernel("k", source),), (Launch("k", ("x", "y"), (SIZE,), (local,), **launch),)
     )
+
+
+IMAGE_SOURCE = """#define AT int2 at = (int2)(get_global_id(0), get_global_id(1))
+__constant sampler_t exact = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_NONE | CLK_FILTER_NEAREST;
+__kernel void put(__global float4 *x, __write_only image2d_t t) {
+    AT;
+    write_imagef(t, at, x[at.y * 32 + at.x]);
+}
+__kernel void add(__read_only image2d_t t, __read_only image2d_t w, __global float4 *y) {
+    AT;
+    y[at.y * 32 + at.x] = read_imagef(t, exact, at) + read_imagef(w, exact, at);
+}"""
+
+
+def image_program(dtype, source=IMAGE_SOURCE):
+    """y is x + w, by way of two images."""
+    roles = {"w": Role.CONSTANT, "t": Role.SCRATCH}
+    images = (
+        Buffer(n, dtype, (8, 32, 4), role, storage=Storage.IMAGE) for n, role in roles.items()
+    )
+    calls = {"put": ("x", "t"), "add": ("t", "w", "y")}
+    launches = tuple(Launch(name, args, (32, 8), (4, 2)) for name, args in calls.items())
+    return Program((*BUFFERS, *images), tuple(Kernel(name, source) for name in calls), launches)
 
 
 def cpu_program(body="", arch=None):

@@ -1,3 +1,4 @@
+import dataclasses
 from collections import Counter
 
 import pytest
@@ -161,3 +162,21 @@ def test_whatever_the_links_do_each_trial_is_answered_once(events):
     while busy := [board for board in boards.values() if board.running]:
         rig.finish(busy[0])
     assert sorted(result.id for result in rig.results) == sorted(submitted)
+
+
+def test_a_trial_goes_only_to_a_board_that_reports_what_it_needs():
+    rig, cpu = Rig(), BOARD.devices[1]
+    newer = dataclasses.replace(cpu, cpu=dataclasses.replace(cpu.cpu, extensions=("i8mm",)))
+    old = rig.board("old")
+    job = rig.policy.join_job(JobHello("j", "j", "k", cpu.identity), rig.heard.append)
+    for name, needs in {"special": ("asimd", "i8mm"), "plain": ("asimd",)}.items():
+        rig.policy.submit(job, Trial(name, cpu.identity, (Program((), (), (), b"", needs),)), 1)
+    rig.policy.review()
+    assert old.running == "plain"
+    rig.finish(old)
+    rig.policy.review()
+    assert not old.running
+    assert [said.notice for said in rig.heard if said.notice] == [
+        "a trial waits for a board that reports i8mm: an older rpc_server does not"
+    ]
+    assert rig.board("new", board=dataclasses.replace(BOARD, devices=(newer,))).running == "special"

@@ -5,10 +5,14 @@
 #include "program.h"
 #include "status.h"
 
+enum access { TO_READ = 1, TO_WRITE = 2 };
+
 typedef struct {
     tensor view; /* its `data` is what a kernel is given: an address, or a cl_mem */
     void *whole; /* with the margins */
     size_t bytes, margin;
+    image_shape image;
+    enum access access; /* while it is mapped */
 } memory;
 
 typedef struct {
@@ -29,11 +33,11 @@ typedef struct {
     void (*stop)(void *device);
     const char *(*name)(void *device);
 
-    int (*allocate)(void *device, memory *); /* its sizes are set */
+    int (*allocate)(void *device, memory *); /* its sizes are set; an image loses its margins */
     void (*release)(void *device, memory *);
     int (*write)(void *device, memory *, const void *data);
     int (*read)(void *device, memory *, void *data);
-    int (*map)(void *device, memory *, unsigned char **whole);
+    int (*map)(void *device, memory *, enum access, unsigned char **whole);
     int (*unmap)(void *device, memory *, unsigned char *whole);
 
     /* There is a memory for each buffer. All that is passed must outlast the executable. */

@@ -38,6 +38,7 @@ enum {
 };
 enum { CLOCK_MONOTONIC = 1, FUTEX_WAIT_PRIVATE = 128, FUTEX_WAKE_PRIVATE };
 enum { SYS_futex = 98, SYS_sched_setaffinity = 122, SYS_sched_getaffinity, SYS_memfd_create = 279 };
+enum { AT_HWCAP = 16, AT_HWCAP2 = 26 };
 enum { RTLD_LOCAL, RTLD_NOW = 2, PTHREAD_ONCE_INIT = 0 };
 
 #define errno (*__errno())
@@ -59,6 +60,7 @@ void free(void *);
 void *mmap(void *, size_t, int, int, int, off_t);
 int munmap(void *, size_t);
 int getpagesize(void);
+unsigned long getauxval(unsigned long);
 
 void *memcpy(void *, const void *, size_t);
 void *memmove(void *, const void *, size_t);

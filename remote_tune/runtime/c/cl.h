@@ -10,6 +10,7 @@ enum {
     CL_MEM_OBJECT_ALLOCATION_FAILURE = -4,
     CL_OUT_OF_RESOURCES = -5,
     CL_OUT_OF_HOST_MEMORY = -6,
+    CL_INVALID_IMAGE_SIZE = -40,
     CL_INVALID_WORK_GROUP_SIZE = -54,
     CL_INVALID_WORK_ITEM_SIZE = -55,
     CL_INVALID_BUFFER_SIZE = -61,
@@ -25,6 +26,9 @@ enum {
     CL_DEVICE_MAX_WORK_GROUP_SIZE = 0x1004,
     CL_DEVICE_MAX_WORK_ITEM_SIZES = 0x1005,
     CL_DEVICE_MAX_MEM_ALLOC_SIZE = 0x1010,
+    CL_DEVICE_IMAGE2D_MAX_WIDTH = 0x1011,
+    CL_DEVICE_IMAGE2D_MAX_HEIGHT = 0x1012,
+    CL_DEVICE_IMAGE_SUPPORT = 0x1016,
     CL_DEVICE_GLOBAL_MEM_SIZE = 0x101F,
     CL_DEVICE_LOCAL_MEM_SIZE = 0x1023,
     CL_DEVICE_COMPILER_AVAILABLE = 0x1028,
@@ -34,6 +38,9 @@ enum {
     CL_DEVICE_EXTENSIONS = 0x1030,
     CL_DEVICE_NATIVE_VECTOR_WIDTH_FLOAT = 0x103A,
     CL_CONTEXT_PLATFORM = 0x1084,
+    CL_RGBA = 0x10B5,
+    CL_HALF_FLOAT = 0x10DD,
+    CL_FLOAT = 0x10DE,
     CL_PROGRAM_BINARY_SIZES = 0x1165,
     CL_PROGRAM_BINARIES = 0x1166,
     CL_PROGRAM_BUILD_LOG = 0x1183,
@@ -49,6 +56,7 @@ enum {
 
 #define CL_DEVICE_TYPE_ALL 0xFFFFFFFFu
 #define QUERY unsigned, size_t, void *, size_t *
+#define ROWS const size_t *, const size_t *, size_t, size_t
 #define EVENTS unsigned, const handle *, handle *
 
 /* Each function's place in a driver's dispatch table (cl_icd.h), result, name and parameters. */
@@ -62,6 +70,8 @@ enum {
     X(9, handle, CreateCommandQueue, handle, handle, uint64_t, int *)                              \
     X(11, int, ReleaseCommandQueue, handle)                                                        \
     X(14, handle, CreateBuffer, handle, uint64_t, size_t, void *, int *)                           \
+    X(15, handle, CreateImage2D, handle, uint64_t, const unsigned *, size_t, size_t, size_t,       \
+      void *, int *)                                                                               \
     X(18, int, ReleaseMemObject, handle)                                                           \
     X(26, handle, CreateProgramWithSource, handle, unsigned, const char *const *, const size_t *,  \
       int *)                                                                                       \
@@ -82,8 +92,8 @@ enum {
     X(45, int, GetEventProfilingInfo, handle, QUERY)                                               \
     X(46, int, Flush, handle)                                                                      \
     X(47, int, Finish, handle)                                                                     \
-    X(48, int, EnqueueReadBuffer, handle, handle, unsigned, size_t, size_t, void *, EVENTS)        \
-    X(49, int, EnqueueWriteBuffer, handle, handle, unsigned, size_t, size_t, const void *, EVENTS) \
+    X(51, int, EnqueueReadImage, handle, handle, unsigned, ROWS, void *, EVENTS)                   \
+    X(52, int, EnqueueWriteImage, handle, handle, unsigned, ROWS, const void *, EVENTS)            \
     X(56, void *, EnqueueMapBuffer, handle, handle, unsigned, uint64_t, size_t, size_t, EVENTS,    \
       int *)                                                                                       \
     X(58, int, EnqueueUnmapMemObject, handle, handle, void *, EVENTS)                              \

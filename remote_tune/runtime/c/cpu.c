@@ -1,5 +1,6 @@
 /* The CPU as a backend. */
 #include "backend.h"
+#include "hardware.h"
 #include "team.h"
 
 typedef struct {
@@ -52,8 +53,8 @@ static int cpu_read(void *device, memory *item, void *data) {
     return 0;
 }
 
-static int cpu_map(void *device, memory *item, unsigned char **whole) {
-    (void)device;
+static int cpu_map(void *device, memory *item, enum access access, unsigned char **whole) {
+    (void)device, (void)access;
     *whole = item->whole;
     return 0;
 }
@@ -67,6 +68,7 @@ static int cpu_unmap(void *device, memory *item, unsigned char *whole) {
 static int cpu_load(void *device, const program *whole, const settings *how,
                     memory *const *memories, void **executable) {
     (void)device, (void)how;
+    TRY(require_features(whole));
     size_t count = 0;
     for (size_t n = 0; n < whole->launch_count; n++) count += whole->launches[n].argument_count;
     cpu_executable *self = *executable = calloc(1, sizeof *self + count * sizeof(any));

@@ -9,6 +9,7 @@ static const struct {
     {-5, "OUT_OF_RESOURCES"},
     {-6, "OUT_OF_HOST_MEMORY"},
     {-7, "PROFILING_INFO_NOT_AVAILABLE"},
+    {-10, "IMAGE_FORMAT_NOT_SUPPORTED"},
     {-11, "BUILD_PROGRAM_FAILURE"},
     {-12, "MAP_FAILURE"},
     {-13, "MISALIGNED_SUB_BUFFER_OFFSET"},
@@ -17,6 +18,8 @@ static const struct {
     {-35, "INVALID_QUEUE_PROPERTIES"},
     {-36, "INVALID_COMMAND_QUEUE"},
     {-38, "INVALID_MEM_OBJECT"},
+    {-39, "INVALID_IMAGE_FORMAT_DESCRIPTOR"},
+    {-40, "INVALID_IMAGE_SIZE"},
     {-45, "INVALID_PROGRAM_EXECUTABLE"},
     {-46, "INVALID_KERNEL_NAME"},
     {-50, "INVALID_ARG_VALUE"},
@@ -37,7 +40,8 @@ int checked(const char *call, int code, size_t group) {
         if (CODES[i].code == code) name = CODES[i].name;
     int is_shortage = code == CL_MEM_OBJECT_ALLOCATION_FAILURE || code == CL_OUT_OF_RESOURCES ||
                       code == CL_OUT_OF_HOST_MEMORY || code == CL_INVALID_WORK_GROUP_SIZE ||
-                      code == CL_INVALID_WORK_ITEM_SIZE || code == CL_INVALID_BUFFER_SIZE;
+                      code == CL_INVALID_WORK_ITEM_SIZE || code == CL_INVALID_BUFFER_SIZE ||
+                      code == CL_INVALID_IMAGE_SIZE;
     if (!is_shortage || !group)
         return fail(is_shortage ? OUT_OF_RESOURCES : FAILED, "%s failed: CL_%s (%d)", call, name,
                     code);
@@ -133,6 +137,7 @@ int start_driver(const settings *how, driver *self) {
 
 void stop_driver(driver *self) {
     if (is_forked()) return;
+    if (self->queue) self->cl.Finish(self->queue);
     forget_programs(self);
     if (self->queue) self->cl.ReleaseCommandQueue(self->queue);
     if (self->context) self->cl.ReleaseContext(self->context);

@@ -4,7 +4,8 @@
 
 typedef struct {
     memory memory;
-    void *bound; /* the caller's, or NULL */
+    void *bound;           /* the caller's, or NULL */
+    unsigned char *mapped; /* what the caller has been given of ours, or NULL */
     int is_set, has_result;
 } place;
 
@@ -61,6 +62,7 @@ static int make_place(instance *self, size_t number, const void *built_in) {
     place *it = &self->places[number];
     self->memories[number] = &it->memory;
     it->memory.bytes = item->bytes;
+    it->memory.image = item->image;
     it->is_set = built_in != NULL;
     if (built_in && self->kind->is_host) it->memory.view.data = (void *)built_in;
     if (!has_memory(item) || it->memory.view.data) return 0;
@@ -95,8 +97,16 @@ int open_instance(const contents *built_in, instance **out) {
     return status;
 }
 
+static int take_back(instance *self, place *it) {
+    unsigned char *mapped = it->mapped;
+    it->mapped = NULL;
+    return mapped ? self->kind->unmap(self->device, &it->memory, mapped) : 0;
+}
+
 void close_instance(instance *self) {
     if (!self) return;
+    for (size_t i = 0; self->places && i < self->program.buffer_count; i++)
+        take_back(self, &self->places[i]);
     self->kind->unload(self->executable);
     for (size_t i = 0; self->places && i < self->program.buffer_count; i++)
         self->kind->release(self->device, &self->places[i].memory);
@@ -152,7 +162,9 @@ int set_tensor(instance *self, const char *name, const void *data) {
     place *it = &self->places[number];
     if (it->bound) change_binding(self, it, NULL);
     if (!it->memory.whole) TRY(self->kind->allocate(self->device, &it->memory));
-    int status = self->kind->write(self->device, &it->memory, data);
+    int status = 0;
+    if (it->mapped) memmove(it->mapped, data, it->memory.bytes);
+    else status = self->kind->write(self->device, &it->memory, data);
     it->is_set = 1;
     if (!status && self->program.buffers[number].role == CONSTANT) status = pack_if_complete(self);
     it->is_set = !status;
@@ -164,8 +176,29 @@ int bind_tensor(instance *self, const char *name, void *data) {
     TRY(find(self, name, is_either, &number));
     if (self->program.buffers[number].role == CONSTANT)
         return data ? set_tensor(self, name, data) : 0;
+    TRY(take_back(self, &self->places[number]));
     change_binding(self, &self->places[number], data);
     self->places[number].is_set = data != NULL;
+    return 0;
+}
+
+static int no_result(const char *name) {
+    return fail(FAILED, "there is no '%s' until a run has succeeded", name);
+}
+
+int map_tensor(instance *self, const char *name, void **data) {
+    size_t number;
+    TRY(data ? find(self, name, is_either, &number) : null_argument());
+    const buffer *item = &self->program.buffers[number];
+    place *it = &self->places[number];
+    *data = NULL;
+    if (item->role == CONSTANT) return fail(FAILED, "'%s' is packed, so it must be set", name);
+    if (item->role == OUTPUT && !it->has_result) return no_result(name);
+    enum access access = is_given(item) ? TO_READ | TO_WRITE : TO_READ;
+    if (!it->bound && !it->mapped)
+        TRY(self->kind->map(self->device, &it->memory, access, &it->mapped));
+    *data = it->bound ? it->bound : it->mapped;
+    it->is_set = 1;
     return 0;
 }
 
@@ -173,9 +206,9 @@ int get_tensor(instance *self, const char *name, void *data) {
     size_t number;
     TRY(data ? find(self, name, is_result, &number) : null_argument());
     place *it = &self->places[number];
-    if (!it->has_result) return fail(FAILED, "there is no '%s' until a run has succeeded", name);
-    if (!it->bound) return self->kind->read(self->device, &it->memory, data);
-    memmove(data, it->bound, it->memory.bytes);
+    if (!it->has_result) return no_result(name);
+    if (!it->bound && !it->mapped) return self->kind->read(self->device, &it->memory, data);
+    memmove(data, it->bound ? it->bound : it->mapped, it->memory.bytes);
     return 0;
 }
 
@@ -189,6 +222,7 @@ int run_instance(instance *self) {
         if (is_given(&buffers[i]) && !self->places[i].is_set)
             return fail(FAILED, "the input '%s' has not been set", buffers[i].name);
     int status = 0;
+    for (size_t i = 0; i < count && !status; i++) status = take_back(self, &self->places[i]);
     for (size_t i = 0; i < count && !status; i++)
         if (is_given(&buffers[i]) && needs_copy(&self->places[i]))
             status =

@@ -30,6 +30,7 @@ void close_instance(instance *);
 int set_tensor(instance *, const char *name, const void *data);
 int get_tensor(instance *, const char *name, void *data);
 int bind_tensor(instance *, const char *name, void *data);
+int map_tensor(instance *, const char *name, void **data);
 int run_instance(instance *);
 const char *instance_place(instance *);
 const char *last_message(void);

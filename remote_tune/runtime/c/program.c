@@ -51,6 +51,18 @@ static void take_launch(reader *in, const settings *how, const program *whole, l
     }
 }
 
+static void take_image(reader *in, const settings *how, buffer *item) {
+    enum { MAX_SIDE = 1 << 24, HALF_TEXEL = 8, FLOAT_TEXEL = 16 };
+    image_shape *out = &item->image;
+    out->width = take_below(in, MAX_SIDE);
+    if (!out->width) return;
+    out->height = take_below(in, MAX_SIDE);
+    out->is_half = take_flag(in);
+    uint64_t texels = (uint64_t)out->width * out->height;
+    require(in, texels && item->bytes == texels * (out->is_half ? HALF_TEXEL : FLOAT_TEXEL));
+    require(in, how->is_opencl && (item->role == CONSTANT || item->role == SCRATCH));
+}
+
 void take_program(reader *in, const settings *how, program *out) {
     out->buffers = take_list(in, &out->buffer_count, sizeof *out->buffers);
     for (size_t i = 0; i < out->buffer_count; i++) {
@@ -59,6 +71,7 @@ void take_program(reader *in, const settings *how, program *out) {
         item->role = (enum role)take_below(in, ROLES);
         item->bytes = take_size(in);
         item->value = take_bytes(in);
+        take_image(in, how, item);
     }
     out->sources = take_list(in, &out->source_count, sizeof *out->sources);
     for (size_t i = 0; i < out->source_count; i++) out->sources[i] = take_text(in);
@@ -71,4 +84,6 @@ void take_program(reader *in, const settings *how, program *out) {
     }
     out->launches = take_list(in, &out->launch_count, sizeof *out->launches);
     for (size_t i = 0; i < out->launch_count; i++) take_launch(in, how, out, &out->launches[i]);
+    out->needs = take_list(in, &out->need_count, sizeof *out->needs);
+    for (size_t i = 0; i < out->need_count; i++) out->needs[i] = take_text(in);
 }

@@ -8,10 +8,16 @@ enum role { INPUT, CONSTANT, OUTPUT, INOUT, SCRATCH, LOCAL, SCALAR, ROLES };
 enum { MAX_THREADS = 256, MAX_CORES = 1024 };
 
 typedef struct {
+    size_t width, height; /* in texels of four values; 0 for plain memory */
+    int is_half;
+} image_shape;
+
+typedef struct {
     const char *name;
     enum role role;
     size_t bytes;
     bytes value; /* a scalar's */
+    image_shape image;
 } buffer;
 
 typedef struct {
@@ -31,11 +37,12 @@ typedef struct {
 } launch;
 
 typedef struct {
-    size_t buffer_count, source_count, kernel_count, launch_count;
+    size_t buffer_count, source_count, kernel_count, launch_count, need_count;
     buffer *buffers;
     const char **sources;
     kernel *kernels;
     launch *launches;
+    const char **needs; /* features of a CPU */
 } program;
 
 typedef struct {

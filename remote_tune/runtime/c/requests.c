@@ -77,6 +77,9 @@ static void note_found(search *base, const found_device *it) {
         {CL_DEVICE_NATIVE_VECTOR_WIDTH_FLOAT, 4},
         {CL_DEVICE_GLOBAL_MEM_SIZE, 8},
         {CL_DEVICE_MAX_MEM_ALLOC_SIZE, 8},
+        {CL_DEVICE_IMAGE_SUPPORT, 4},
+        {CL_DEVICE_IMAGE2D_MAX_WIDTH, sizeof(size_t)},
+        {CL_DEVICE_IMAGE2D_MAX_HEIGHT, sizeof(size_t)},
     };
     writer *out = ((survey *)base)->answer;
     put_number(out, it->id ? DEVICE : EMPTY_PLATFORM);

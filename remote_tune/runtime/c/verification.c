@@ -31,17 +31,17 @@ static int is_all(const unsigned char *data, size_t size, unsigned char value) {
     return !size || (*data == value && !memcmp(data, data + 1, size - 1));
 }
 
-int fill_buffer(unsigned char *whole, size_t number, const buffer *item,
+int fill_buffer(unsigned char *whole, size_t margin, size_t number, const buffer *item,
                 const role_in_trial *role) {
-    memset(whole, guard_value(number), GUARD_BYTES);
-    memset(whole + GUARD_BYTES + item->bytes, guard_value(number), GUARD_BYTES);
+    memset(whole, guard_value(number), margin);
+    memset(whole + margin + item->bytes, guard_value(number), margin);
     if (!*role->given) {
-        memset(whole + GUARD_BYTES, POISON, item->bytes);
+        memset(whole + margin, POISON, item->bytes);
         return 0;
     }
     bytes given;
     TRY(view_tensor(role->given, item, &given));
-    memcpy(whole + GUARD_BYTES, given.data, given.size);
+    memcpy(whole + margin, given.data, given.size);
     drop_view(given);
     return 0;
 }
@@ -97,13 +97,13 @@ static int compare(const unsigned char *got, bytes wanted, const buffer *item,
     return fail(WRONG_RESULT, "%s has wrong values", item->name);
 }
 
-int judge_buffer(const unsigned char *whole, size_t number, const buffer *item,
+int judge_buffer(const unsigned char *whole, size_t margin, size_t number, const buffer *item,
                  const role_in_trial *role, mismatch *out) {
-    const unsigned char *values = whole + GUARD_BYTES;
+    const unsigned char *values = whole + margin;
     bytes view;
-    if (!is_all(whole, GUARD_BYTES, guard_value(number)))
+    if (!is_all(whole, margin, guard_value(number)))
         return fail(WRONG_RESULT, "wrote out of bounds, before %s", item->name);
-    if (!is_all(values + item->bytes, GUARD_BYTES, guard_value(number)))
+    if (!is_all(values + item->bytes, margin, guard_value(number)))
         return fail(WRONG_RESULT, "wrote out of bounds, past %s", item->name);
     if (*role->given && item->role != INOUT) {
         TRY(view_tensor(role->given, item, &view));

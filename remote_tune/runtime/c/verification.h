@@ -1,4 +1,5 @@
-/* Filling buffers before a run, and judging them after it. `whole` has a guard on each side. */
+/* Filling buffers before a run, and judging them after it. `whole` has a guard of `margin`
+ * bytes on each side. */
 #pragma once
 
 #include "status.h"
@@ -16,6 +17,7 @@ typedef struct {
 int view_tensor(const char *path, const buffer *, bytes *out);
 void drop_view(bytes);
 
-int fill_buffer(unsigned char *whole, size_t number, const buffer *, const role_in_trial *);
-int judge_buffer(const unsigned char *whole, size_t number, const buffer *, const role_in_trial *,
-                 mismatch *);
+int fill_buffer(unsigned char *whole, size_t margin, size_t number, const buffer *,
+                const role_in_trial *);
+int judge_buffer(const unsigned char *whole, size_t margin, size_t number, const buffer *,
+                 const role_in_trial *, mismatch *);
