@@ -69,6 +69,11 @@ def test_wall_time_covers_the_run_and_opening_covers_setup(bench):
     assert bench.measure(slow).wall_ms == 0
 
 
+def test_a_kernel_may_call_the_maths_library(bench):
+    done = bench.measure(cpu_program("double erf(double); y[1] = 2 * erf(x[100]);"))
+    assert done.outcome == "ok", done.message
+
+
 def test_sources_that_cannot_be_joined_are_compiled_apart(bench):
     first = opencl_program("y[i] = same(x[i]);")
     (kernel,), (launch,) = first.kernels, first.launches

@@ -31,6 +31,12 @@ static void lend(void *library, const char *name, void *function) {
 }
 
 int load_library(bytes library, const char *folder, program *whole, loaded_library *out) {
+#ifndef BIONIC
+    /* Kernels for Linux name no libraries, since 0.1.0's servers load them too. */
+    static void *maths;
+    if (!maths && !(maths = dlopen("libm.so.6", RTLD_NOW | RTLD_GLOBAL)))
+        return fail(FAILED, "%s", dlerror());
+#endif
     load_from_memory(library, out);
     if (!out->handle) TRY(load_from_folder(library, folder, out));
     lend(out->handle, "__TVMBackendParallelLaunch", __TVMBackendParallelLaunch);
