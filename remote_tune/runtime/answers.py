@@ -112,9 +112,9 @@ def take_result(answer: Reader, trial: Trial) -> tuple[Result, dict[str, bytes]]
     measurements = tuple(_take_measurement(answer, program) for program in trial.programs)
     if measurements and measurements[0].outcome is not Outcome.OK:
         outputs.clear()
-    return Result(
-        trial.id, measurements, tuple(TensorDigest(name, "") for name in outputs)
-    ), outputs
+    canary_ms = _take_measurement(answer, trial.canary).samples_ms if trial.canary else ()
+    names = tuple(TensorDigest(name, "") for name in outputs)
+    return Result(trial.id, measurements, names, canary_ms=canary_ms), outputs
 
 
 def _take_measurement(answer: Reader, program: Program) -> Measurement:

@@ -57,21 +57,23 @@ def measure(trial: Trial, settings: Settings, paths: Mapping[str, str], folder: 
     out.texts(folder)
     out.numbers(timing.min_samples, timing.max_samples)
     out.reals(timing.budget_s * 1e3, timing.cutoff_ms)
-    out.numbers(trial.by_launch)
+    out.numbers(timing.cold_bytes, trial.canary is not None, trial.by_launch)
+    programs = (*trial.programs, trial.canary) if trial.canary else trial.programs
 
     def owner(position: int, buffer: Buffer) -> tuple[int, Buffer]:
         return position if buffer.role is Role.SCRATCH else -1, buffer
 
-    owners = (owner(n, b) for n, program in enumerate(trial.programs) for b in program.buffers)
+    owners = (owner(n, b) for n, program in enumerate(programs) for b in program.buffers)
     slots = {key: number for number, key in enumerate(dict.fromkeys(owners))}
     out.counted([buffer.nbytes for _, buffer in slots])
 
     inputs = {tensor.name: paths[tensor.digest] for tensor in trial.inputs}
-    checks = {check.name: check for check in trial.checks}
-    out.numbers(len(trial.programs))
-    for position, program in enumerate(trial.programs):
+    out.numbers(len(programs))
+    for position, program in enumerate(programs):
+        is_rival = position < len(trial.programs)
+        checks = {check.name: check for check in trial.checks if is_rival}
         stored = {b.name for b in program.buffers if b.role not in (Role.LOCAL, Role.SCALAR)}
-        if unknown := {*checks, *trial.fetch} - stored:
+        if is_rival and (unknown := {*checks, *trial.fetch} - stored):
             raise ValueError(f"the program has no buffer named {min(unknown)}")
         put_program(out, program, settings)
         out.blob(program.library)

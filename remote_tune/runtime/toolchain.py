@@ -39,7 +39,7 @@ PARTS = {
     ),
     "instance": ("instance",),
     "worker": (
-        *("trial", "verification", "loader", "entrant", "stopwatch"),
+        *("trial", "verification", "loader", "entrant", "caches", "stopwatch"),
         *("frames", "requests", "keeper"),
     ),
     "bionic_start": ("bionic_start",),

@@ -54,7 +54,8 @@ class Supervisor:
             return Result(trial.id, (), refusal=f"the trial needs {lacking}"), {}
         paths = {digest: self._shell.push(blob, blobs.keys()) for digest, blob in blobs.items()}
         # A whole model is compiled as its export will be. A candidate shares kernels with others.
-        is_whole = trial.by_launch and self._settings[trial.device].device.kind is Kind.OPENCL
+        is_opencl = self._settings[trial.device].device.kind is Kind.OPENCL
+        is_whole = is_opencl and trial.by_launch and len(trial.programs) == 1
         result, outputs = self._run(trial, paths, is_whole)
         if is_whole and any(m.outcome is Outcome.COMPILE_ERROR for m in result.measurements):
             return self._run(trial, paths, False)  # a user's sources may not bear joining

@@ -30,6 +30,8 @@ typedef struct {
 int admit(entrant *, writer *answer);
 /* Each run starts from the same values: a sort is quicker on what it has sorted. */
 int restore_inputs(entrant *);
+/* On a CPU, before a sample of a trial that has `cold_bytes` (caches.c). */
+int push_out_weights(entrant *);
 void dismiss(entrant *);
 
 /* The worker keeps the OpenCL device between trials, and remembers what starting it took. */

@@ -6,6 +6,8 @@
 
 static const double STEADY_SPREAD = 0.03;
 static const double LONG_RUN_MS = 20; /* cold caches do not explain a first run that is this slow */
+/* Nor do they, or a turn lost to another process, explain this many times the cut-off. */
+static const double HOPELESS = 3, LOST_TURN_MS = 5;
 static const double MIN_SAMPLE_MS = 0.5; /* a CPU's shorter kernels are repeated within a sample */
 static const double SHORTEST_MS = 1e-6;
 static const double PROFILE_BUDGET_MS = 500;
@@ -32,7 +34,7 @@ static int is_settled(const entrant *it, double *spare) {
     const trial *terms = it->bench->trial;
     size_t count = it->sample_count;
     if (terms->cutoff_ms && fastest(it) > terms->cutoff_ms)
-        return count > 1 || it->samples_ms[0] > LONG_RUN_MS;
+        return count > 1 || it->first_ms > terms->cutoff_ms;
     if (count < terms->min_samples) return 0;
     if (count <= 1 || count >= terms->max_samples) return 1;
     double middle = median(memcpy(spare, it->samples_ms, count * sizeof *spare), count);
@@ -40,13 +42,23 @@ static int is_settled(const entrant *it, double *spare) {
     return median(spare, count) <= STEADY_SPREAD * middle / 2;
 }
 
+static int is_canary(const entrant *it) {
+    const trial *terms = it->bench->trial;
+    return terms->has_canary && it->entry == &terms->entries[terms->entry_count - 1];
+}
+
+static int is_cold(const entrant *it) {
+    return it->bench->trial->cold_bytes && it->bench->kind->is_host && !is_canary(it);
+}
+
 static int sample(entrant *it, double *time_ms) {
     const backend *kind = it->bench->kind;
     timing clock = {.repeat = MAX(it->repeat, 1)};
     announce(RUNNING);
     TRY(restore_inputs(it));
+    if (is_cold(it)) TRY(push_out_weights(it));
     TRY(kind->run(it->executable, 0, &clock));
-    if (kind->is_host && clock.total_ms * clock.repeat < MIN_SAMPLE_MS / 2) {
+    if (kind->is_host && !is_cold(it) && clock.total_ms * clock.repeat < MIN_SAMPLE_MS / 2) {
         clock.repeat = it->repeat = (int)(MIN_SAMPLE_MS / MAX(clock.total_ms, SHORTEST_MS)) + 1;
         TRY(kind->run(it->executable, 0, &clock));
     }
@@ -54,8 +66,14 @@ static int sample(entrant *it, double *time_ms) {
     return 0;
 }
 
-static int sample_in_turns(const trial *terms, entrant **right, size_t count, size_t room,
-                           double *spare) {
+/* A run that refills the caches which its rivals emptied. */
+static int warm_up(entrant *it, size_t count) {
+    double unused_ms;
+    return count > 1 && !is_cold(it) && fastest(it) < LONG_RUN_MS ? sample(it, &unused_ms) : 0;
+}
+
+static int sample_in_turns(const trial *terms, entrant **right, size_t count, entrant *canary,
+                           size_t room, double *spare) {
     double deadline_ms = now_ms() + terms->budget_ms * (double)count;
     for (;;) {
         int is_over = 1;
@@ -64,12 +82,11 @@ static int sample_in_turns(const trial *terms, entrant **right, size_t count, si
         if (is_over || (now_ms() > deadline_ms && right[0]->sample_count >= terms->min_samples))
             return 0;
         for (size_t i = 0; i < count; i++) {
-            double *next = &right[i]->samples_ms[right[i]->sample_count];
-            /* The first of two refills the caches that the others emptied. */
-            if (count > 1 && fastest(right[i]) < LONG_RUN_MS) TRY(sample(right[i], next));
-            TRY(sample(right[i], next));
+            TRY(warm_up(right[i], count));
+            TRY(sample(right[i], &right[i]->samples_ms[right[i]->sample_count]));
             right[i]->sample_count++;
         }
+        if (canary) TRY(sample(canary, &canary->samples_ms[canary->sample_count++]));
     }
 }
 
@@ -78,23 +95,33 @@ static size_t rounds_for(const entrant *it) {
     return (size_t)MAX(MIN(affordable, (double)MOST_ROUNDS), (double)FEWEST_ROUNDS);
 }
 
-static int time_each_launch(entrant *it) {
-    size_t count = it->entry->program.launch_count, rounds = rounds_for(it);
-    if (!(it->each_ms = calloc(rounds * count + 1, sizeof *it->each_ms))) return no_memory();
-    for (size_t round = 0; round < rounds; round++) {
+static int time_each_launch(entrant **right, size_t count) {
+    size_t rounds = rounds_for(right[0]);
+    if (count > 1) rounds = MIN(rounds, MAX(right[0]->sample_count, (size_t)FEWEST_ROUNDS));
+    for (size_t turn = 0; turn < rounds * count; turn++) {
+        entrant *it = right[turn % count];
+        size_t launches = it->entry->program.launch_count;
+        if (!it->each_ms && !(it->each_ms = calloc(rounds * launches + 1, sizeof *it->each_ms)))
+            return no_memory();
+        TRY(warm_up(it, count));
         announce(RUNNING);
         TRY(restore_inputs(it));
         TRY(it->bench->kind->run(it->executable, 0,
-                                 &(timing){.each_ms = it->each_ms + round * count}));
+                                 &(timing){.each_ms = it->each_ms + turn / count * launches}));
     }
-    for (size_t n = 0; n < count; n++) {
-        double times_ms[MOST_ROUNDS];
-        for (size_t round = 0; round < rounds; round++)
-            times_ms[round] = it->each_ms[round * count + n];
-        it->each_ms[n] = median(times_ms, rounds);
+    for (size_t i = 0; i < count; i++) {
+        size_t launches = right[i]->entry->program.launch_count;
+        for (size_t n = 0; n < launches; n++) {
+            double times_ms[MOST_ROUNDS];
+            for (size_t round = 0; round < rounds; round++)
+                times_ms[round] = right[i]->each_ms[round * launches + n];
+            right[i]->each_ms[n] = median(times_ms, rounds);
+        }
     }
     return 0;
 }
+
+static int is_alone(const trial *terms) { return terms->entry_count == 1u + !!terms->has_canary; }
 
 /* model_run() on bound buffers: a GPU's inputs are copied in, and its outputs out. */
 static int run_like_an_export(entrant *it, unsigned char *const *copies, double *time_ms) {
@@ -170,23 +197,25 @@ static void put_entrant(writer *answer, const entrant *it) {
 static int compete(const trial *terms, entrant *all, entrant **right, size_t room, double *spare,
                    writer *answer) {
     size_t count = 0;
+    entrant *canary = NULL;
     for (entrant *it = all; it < all + terms->entry_count; it++) {
         int status = (it->samples_ms = calloc(room, sizeof *it->samples_ms)) ? admit(it, answer)
                                                                              : no_memory();
         if (status == MALFORMED) return status;
         if (status) it->failure = *last_failure();
         if (status) continue;
-        int is_hopeless = terms->cutoff_ms && it->first_ms > MAX(LONG_RUN_MS, terms->cutoff_ms);
+        if (is_canary(it)) canary = it;
+        if (is_canary(it)) continue;
+        double far_ms = MIN(LONG_RUN_MS, MAX(LOST_TURN_MS, HOPELESS * terms->cutoff_ms));
+        int is_hopeless = terms->cutoff_ms && it->first_ms > MAX(far_ms, terms->cutoff_ms);
         if (is_hopeless || !terms->min_samples)
             it->samples_ms[it->sample_count++] = MAX(it->first_ms, SHORTEST_MS);
         right[count++] = it;
     }
     put_number(answer, 0);
-    TRY(sample_in_turns(terms, right, count, room, spare));
-    for (size_t i = 0; i < count && terms->is_profiled; i++) {
-        TRY(time_each_launch(right[i]));
-        TRY(time_on_the_wall(right[i]));
-    }
+    TRY(sample_in_turns(terms, right, count, canary, room, spare));
+    if (count && terms->is_profiled) TRY(time_each_launch(right, count));
+    if (count && terms->is_profiled && is_alone(terms)) TRY(time_on_the_wall(right[0]));
     for (size_t i = 0; i < terms->entry_count; i++) put_entrant(answer, &all[i]);
     return 0;
 }
@@ -218,7 +247,8 @@ int measure_trial(const trial *terms, writer *answer) {
     bench at = {.trial = terms, .kind = terms->how.is_opencl ? &opencl_backend : &cpu_backend};
     if (terms->how.is_opencl) {
         TRY(kept_driver(&terms->how, &at.device, &at.start_ms));
-        if (terms->is_profiled) forget_programs(at.device); /* an export's user has none */
+        /* An export's user has none. */
+        if (terms->is_profiled && is_alone(terms)) forget_programs(at.device);
         return compete_on(&at, answer);
     }
     core_set before;

@@ -1,6 +1,6 @@
 #include "trial.h"
 
-enum { MAX_SAMPLES = 1 << 16 };
+enum { MAX_SAMPLES = 1 << 16, MAX_COLD_BYTES = 256 << 20 };
 
 static void take_role(reader *in, const trial *whole, const buffer *item, role_in_trial *out) {
     out->slot = take_below(in, whole->slot_count);
@@ -25,6 +25,8 @@ void take_trial(reader *in, trial *out) {
     out->max_samples = take_below(in, MAX_SAMPLES + 1);
     out->budget_ms = take_real(in);
     out->cutoff_ms = take_real(in);
+    out->cold_bytes = take_below(in, MAX_COLD_BYTES + 1);
+    out->has_canary = take_flag(in);
     out->is_profiled = take_flag(in);
     out->slot_bytes = take_list(in, &out->slot_count, sizeof *out->slot_bytes);
     for (size_t i = 0; i < out->slot_count; i++) out->slot_bytes[i] = take_size(in);

@@ -23,6 +23,8 @@ typedef struct {
     const char *folder; /* where a library can be loaded from, if not from memory */
     size_t min_samples, max_samples;
     double budget_ms, cutoff_ms;
+    size_t cold_bytes; /* on a CPU: other memory to read before each sample */
+    int has_canary;  /* the last entry, which takes a turn in each round and is no rival */
     int is_profiled; /* also time each launch, and the whole as an export's user would */
     size_t slot_count, *slot_bytes, entry_count;
     entry *entries;
