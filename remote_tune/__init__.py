@@ -25,12 +25,16 @@ if TYPE_CHECKING:
     from remote_tune.models.loading import load_model
     from remote_tune.models.model import Model
     from remote_tune.models.results import ModelResult
-    from remote_tune.models.running import run_model, tune_model
+    from remote_tune.models.running import run_model
+    from remote_tune.models.tuned import ModelTuning
+    from remote_tune.models.tuning import tune_model
     from remote_tune.program.program import Buffer, Kernel, Launch, Program, Role
     from remote_tune.program.trial import Outcome
+    from remote_tune.records.speedup import Speedup
     from remote_tune.report.page import Report, write_report
     from remote_tune.schedules.templates.own_schedule import Knobs, template
     from remote_tune.tuning.job import Interrupted, Progress
+    from remote_tune.tuning.peak import Peak
     from remote_tune.tuning.results import Execution, Failure, RunResult, TuneResult
     from remote_tune.workloads.custom.arguments import Argument
     from remote_tune.workloads.custom.kernel import OpenCLKernel
@@ -54,14 +58,17 @@ __all__ = [
     "MetaSchedule",
     "Model",
     "ModelResult",
+    "ModelTuning",
     "OpenCLKernel",
     "Outcome",
+    "Peak",
     "Program",
     "Progress",
     "Report",
     "Role",
     "RunResult",
     "Session",
+    "Speedup",
     "TuneResult",
     "UsageError",
     "__version__",
@@ -81,7 +88,11 @@ _MODULES = {
     "models.model": "Model",
     "models.loading": "load_model",
     "models.results": "ModelResult",
-    "models.running": "run_model tune_model",
+    "models.running": "run_model",
+    "models.tuned": "ModelTuning",
+    "models.tuning": "tune_model",
+    "records.speedup": "Speedup",
+    "tuning.peak": "Peak",
     "devices.device": "Board Device",
     "errors": "Error UsageError",
     "program.program": "Buffer Kernel Launch Program Role",

@@ -29,6 +29,7 @@ def parse_device(text: str | None) -> tuple[Kind | None, str]:
     if kind not in list(Kind):
         raise UsageError(
             f"no device {text!r}: use opencl or cpu, or one like opencl:1 or cpu:little"
+            + "; best needs a board to try both on" * (kind == "best")
         )
     return Kind(kind), which
 

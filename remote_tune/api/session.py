@@ -8,19 +8,17 @@ import math
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from concurrent import futures
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from remote_tune.api import selection
 from remote_tune.api.farm import list_boards
 from remote_tune.api.pair import LocalPair
+from remote_tune.devices.device import Kind
 from remote_tune.errors import Error, UnreachableError, UsageError
 from remote_tune.folders import tracker_folder
 from remote_tune.program.program import Program
-from remote_tune.program.trial import Outcome, Result, Timing, Trial
+from remote_tune.program.trial import Result, Timing, Trial
 from remote_tune.protocol.address import Address, clean_name
 from remote_tune.protocol.meter import Notify
 from remote_tune.protocol.tokens import Bearer, find_token
@@ -29,12 +27,15 @@ from remote_tune.records.store import Records
 from remote_tune.schedules.candidates import Candidates
 from remote_tune.schedules.limits import Target
 from remote_tune.tuning import watchdog
+from remote_tune.tuning.bench import Bench
 from remote_tune.tuning.builders import Builders
 from remote_tune.tuning.client import TrackerClient
 from remote_tune.tuning.data import ONCE, TestData, run_limit_s
 from remote_tune.tuning.default_reference import DefaultAsReference, from_default
-from remote_tune.tuning.job import Budget, Job, Progress
+from remote_tune.tuning.job import Job, Progress
+from remote_tune.tuning.peak import Peak
 from remote_tune.tuning.results import Execution, RunResult, TuneResult, target_text
+from remote_tune.tuning.spending import Budget
 from remote_tune.tuning.task import Task
 from remote_tune.workloads.arrays import checked_arrays
 from remote_tune.workloads.base import Array, Expected, Workload
@@ -63,6 +64,7 @@ class Session:
     With a `key`, it uses that key's boards on a tracker. Without one, it starts a private
     tracker and server, for the board that `ssh` or `adb` names, or else for this machine, which
     is held to the limits of the profile `simulate` if that is given.
+    With `device="best"`, each model runs on whichever of the CPU and the GPU is faster for it.
     Every method raises Error, with the cause and the cure, for what a user can mend.
     """
 
@@ -89,8 +91,9 @@ class Session:
             )
         if abs(priority) > MAX_PRIORITY:
             raise UsageError(f"--priority must be from -{MAX_PRIORITY} to {MAX_PRIORITY}")
-        selection.parse_device(device)
-        self._check, self._notify = lambda: None, notify
+        wants_best = (device or "").strip().lower() == "best"
+        selection.parse_device(device := "cpu" if wants_best else device)
+        self._check, self.notify = lambda: None, notify
         with contextlib.ExitStack() as self._stack:
             # First, so that they can load TVM while the board is being found.
             self._builders = self._stack.enter_context(contextlib.closing(Builders(builders)))
@@ -107,6 +110,10 @@ class Session:
             self.threads = selection.thread_count(self.device, threads)
             if threads is not None and self.device.opencl:
                 notify("--threads has no effect on OpenCL; for the CPU, add --device cpu")
+            # For `best`: each device with its threads, and the model that one was chosen for.
+            kinds = [kind for kind in Kind if wants_best and self.board.of_kind(kind)]
+            self.contenders = [(kind.value, threads) for kind in kinds]
+            self.chosen_for = ""
             self._connect = functools.partial(TrackerClient, address, secret, key)
             self._priority = priority
             self._join()
@@ -124,17 +131,20 @@ class Session:
     def on(self, device: str, threads: int | None = None) -> "Session":
         """A session with another device of the same boards. Close it before this one."""
         other = copy.copy(self)
-        other.device, other._stack = (
-            selection.choose_device(self.board, device),
-            contextlib.ExitStack(),
-        )
-        other.threads = selection.thread_count(other.device, threads)
-        other._join()
+        other._stack, other.contenders = contextlib.ExitStack(), []
+        other.move_to(device, threads)
         return other
 
+    def move_to(self, device: str, threads: int | None = None) -> None:
+        """Use another device of the same boards from now on."""
+        self.device = selection.choose_device(self.board, device)
+        self.threads = selection.thread_count(self.device, threads)
+        self._join()
+
     def _join(self) -> None:
-        self._client = self._connect(self.device.identity, self._priority, self._notify)
+        self._client = self._connect(self.device.identity, self._priority, self.notify)
         self._stack.callback(self._client.close)
+        self._bench = Bench(self._client, self._builders, self.target, self._check)
 
     @property
     def target(self) -> Target:
@@ -142,13 +152,32 @@ class Session:
 
     def check(self, workload: str | Workload) -> None:
         """Raises Error if the device lacks the workload's type, or the memory for it."""
+        if self.contenders and not self.chosen_for:
+            raise UsageError("--device best is for a model: for this, choose cpu or opencl")
         selection.check_fit(as_workload(workload), self.target)
+
+    def peak(self, dtype: str = "float32") -> Peak:
+        """The most arithmetic and memory traffic that the device manages, measured once."""
+        if dtype not in self.device.dtypes or not dtype.startswith("float"):
+            raise UsageError(f"{self.device.name} has no floating-point type {dtype}")
+        return self._bench.peak(dtype)
 
     def tune(self, workload: str | Workload, **options: Any) -> TuneResult:
         """Tune one workload. The options are those of `tune_all`."""
         return self.tune_all([workload], **options)[0]
 
-    def tune_all(
+    def tune_all(self, workloads: Iterable[str | Workload], **options: Any) -> list[TuneResult]:
+        """Share one budget among workloads, and return a result for each distinct one.
+
+        `trials` is a total that counts those on record. `time_s` and the results' times count
+        from `started`, a reading of `time.monotonic`, or from now. There are also `seed`,
+        `max_split`, `timeout_s` and a `progress` callback. Ctrl-C raises Interrupted.
+        """
+        with self.job(workloads, **options) as job:
+            return job.run()
+
+    @contextlib.contextmanager
+    def job(
         self,
         workloads: Iterable[str | Workload],
         *,
@@ -159,12 +188,8 @@ class Session:
         timeout_s: float | None = None,
         progress: Callable[[Progress], None] | None = None,
         started: float | None = None,
-    ) -> list[TuneResult]:
-        """Share one budget among workloads, and return a result for each distinct one.
-
-        `trials` is a total that counts those on record. `time_s` and the results' times count
-        from `started`, a reading of `time.monotonic`, or from now. Ctrl-C raises Interrupted.
-        """
+    ) -> Iterator[Job]:
+        """One that has not begun, for a caller that has more to do than `run` it."""
         origin = time.monotonic() if started is None else started
         weights = Counter(map(as_workload, workloads))
         budget = _budget(trials, time_s, len(weights))
@@ -178,15 +203,14 @@ class Session:
             return time.monotonic() - origin
 
         with Records() as records:
-            builders, client, tasks = self._builders, self._client, []
+            client, tasks = self._client, []
             for workload, weight in weights.items():
                 candidates = Candidates(workload, target)
                 by_default = self._default_as_reference(candidates, None, timeout_s)
                 tasks.append(
                     Task(candidates, weight, client, records, seed, timeout_s, clock, by_default)
                 )
-            report = progress or (lambda _: None)
-            return Job(tasks, budget, client, builders, clock, self._check, report).run()
+            yield Job(tasks, budget, self._bench, clock, progress or (lambda _: None))
 
     def run(self, workload: str | Workload, inputs: Mapping[str, Any] | None = None) -> RunResult:
         """Run the best schedule on record, else the default, and verify its values.
@@ -257,7 +281,7 @@ class Session:
         timing = dataclasses.replace(timing, run_limit_s=timeout_s)
         done = self._execute(program, test_data, timing, unguarded=not guard, by_launch=by_launch)
         for warning in self._watchdog_warnings(program, done):
-            self._notify(warning)
+            self.notify(warning)
         return done
 
     def metaschedule(
@@ -272,9 +296,9 @@ class Session:
 
         timeout_s = terms.pop("timeout_s", 30.0)
         self.check(workload := Function(function, outputs, reference, **terms))
-        self._notify(f"MetaSchedule will measure on {target_text(self.target)}")
+        self.notify(f"MetaSchedule will measure on {target_text(self.target)}")
         return MetaSchedule(
-            workload, self.target, self._client, self._builders, self._wait, timeout_s
+            workload, self.target, self._client, self._builders, self._bench.wait, timeout_s
         )
 
     def _watchdog_warnings(self, program: Program, done: Execution) -> list[str]:
@@ -300,36 +324,23 @@ class Session:
         growth: float = 1.0,
         **options: bool,
     ) -> Execution:
-        wanted = {buffer.name: buffer for buffer in program.buffers if buffer.is_result}
+        wanted = tuple(buffer.name for buffer in program.buffers if buffer.is_result)
         while True:
             result = self._await(
-                test_data.trial([program], timing, growth, fetch=(*wanted,), **options)
+                test_data.trial([program], timing, growth, fetch=wanted, **options)
             )
-            outputs: dict[str, Array] = {}
             try:
-                for tensor in (
-                    result.outputs if result.measurements[0].outcome is Outcome.OK else ()
-                ):
-                    buffer, data = wanted[tensor.name], self._client.fetch(tensor.digest)
-                    outputs[tensor.name] = (
-                        np.frombuffer(data, buffer.dtype).reshape(buffer.shape).copy()
-                    )
+                outputs = test_data.outputs(program, result)
             except UnreachableError:
                 continue  # the tracker was restarted, and the outputs went with it
-            return Execution(
-                result.measurements[0], outputs, result.board, result.sensors, self.target
-            )
+            (measurement,) = test_data.judged(result, outputs).measurements
+            return Execution(measurement, outputs, result.board, result.sensors, self.target)
 
     def _await(self, trial: Trial) -> Result:
         try:
-            return self._wait(self._client.submit(trial))
+            return self._bench.wait(self._client.submit(trial))
         finally:
             self._client.withdraw()
-
-    def _wait(self, future: futures.Future[Result]) -> Result:
-        while not futures.wait([future], 0.25).done:
-            self._check()
-        return future.result()
 
 
 def _budget(trials: int | None, time_s: float | None, workloads: int) -> Budget:

@@ -91,9 +91,9 @@ def inputs_to_check(pairs: Sequence[str], model: "Model | None") -> dict[str, An
     return read_inputs(pairs, model.tensors) if model else {}
 
 
-def show(result: "ModelResult", as_json: bool, all_layers: bool) -> None:
+def show(result: "ModelResult", as_json: bool, all_layers: bool, **more_json: Any) -> None:
     from remote_tune.cards import printable
 
-    click.echo(json.dumps(result.to_json()) if as_json else result.text(all_layers))
+    click.echo(json.dumps(result.to_json() | more_json) if as_json else result.text(all_layers))
     if as_json and result.checked_against is None:
         click.echo(printable(result.verdict.text), err=True)

@@ -89,7 +89,7 @@ def complete_profile(*context: Any) -> list[str]:
 
 
 def complete_device(*context: Any) -> list[str]:
-    return [name for name in ("opencl", "cpu") if name.startswith(context[-1])]
+    return [name for name in ("opencl", "cpu", "best") if name.startswith(context[-1])]
 
 
 workload_words = together(
@@ -131,7 +131,7 @@ device = together(
     click.option(
         "--device",
         metavar="DEVICE",
-        help="opencl or cpu; or opencl:1, cpu:little.",
+        help="opencl or cpu; opencl:1, cpu:little; or best, for a model.",
         shell_complete=complete_device,
     ),
     click.option("--threads", type=int, metavar="N", help="CPU threads. Default: one a core."),

@@ -7,9 +7,11 @@ import rich.console
 import rich.progress
 
 from remote_tune.cards import counted
+from remote_tune.schedules.limits import Target
 from remote_tune.tuning.job import Progress
+from remote_tune.tuning.results import target_text
 
-LINE_EVERY_S = 10.0
+FIRST_GAP_S, GAP_GROWTH, LONGEST_GAP_S = 10.0, 1.5, 600.0
 
 
 def describe(progress: Progress) -> str:
@@ -17,7 +19,10 @@ def describe(progress: Progress) -> str:
     if progress.failures:
         parts.append(f"{progress.failures} failed")
     if progress.best_ms:
-        parts.append(f"best {progress.best_ms:.4g} ms")
+        gain = f", {progress.speedup.text()}" if progress.speedup else ""
+        parts.append(f"best {progress.best_ms:.4g} ms{gain}")
+    if progress.disturbed:
+        parts.append("the board is disturbed")
     if progress.finishing:
         parts.append("re-measuring the finalists")
     elif progress.remaining_s is not None:
@@ -39,9 +44,8 @@ class Display:
             disable=not self._console.is_interactive,
         )
         self._task = self._bar.add_task("starting", total=1.0)
-        self._printed_at = -LINE_EVERY_S
-        self.heading = ""  # printed once the job is known to be under way
-        self.suffix = ""
+        self._next_line_at, self._gap_s = 0.0, FIRST_GAP_S
+        self._has_begun = False
 
     def __enter__(self) -> "Display":
         self._bar.start()
@@ -54,16 +58,14 @@ class Display:
     def notice(self, text: str) -> None:
         self._console.print(text, soft_wrap=True, emoji=False)
 
-    def update(self, progress: Progress) -> None:
-        if self.heading:
-            self.notice(self.heading)
-            self.heading = ""
-        text = describe(progress) + self.suffix
+    def update(self, progress: Progress, target: Target) -> None:
+        if not self._has_begun:
+            self.notice(f"tuning on {target_text(target)}")
+            self._has_begun = True
+        text = describe(progress) + " (simulated)" * bool(target.device.simulated)
         self._bar.update(self._task, completed=min(progress.fraction, 0.999), description=text)
-        if (
-            self._bar.disable
-            and progress.trials
-            and time.monotonic() > self._printed_at + LINE_EVERY_S
-        ):
-            self._printed_at = time.monotonic()
+        if self._bar.disable and progress.trials and time.monotonic() > self._next_line_at:
+            # Ever fewer, so that a long job's log stays short.
+            self._next_line_at = time.monotonic() + self._gap_s
+            self._gap_s = min(self._gap_s * GAP_GROWTH, LONGEST_GAP_S)
             self.notice(text)

@@ -1,10 +1,14 @@
 import functools
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from remote_tune.cli import models, options
+
+if TYPE_CHECKING:
+    from remote_tune.models.model import Model
+    from remote_tune.tuning.results import TuneResult
 
 STARTED = time.monotonic()
 
@@ -19,7 +23,7 @@ STARTED = time.monotonic()
     help="In all, counting those on record. Default: 64 a workload.",
 )
 @click.option(
-    "--time", "time_s", type=options.duration, metavar="TIME", help="Stop after 90s, 10m or 2h."
+    "--time", "time_s", type=options.duration, metavar="TIME", help="End within 90s, 10m or 2h."
 )
 @options.seed
 @options.max_split
@@ -61,41 +65,55 @@ def command(
     """
     from remote_tune.api.session import Session
     from remote_tune.cli.progress import Display
-    from remote_tune.tuning.job import Interrupted
-    from remote_tune.tuning.results import target_text
+    from remote_tune.tuning.job import Interrupted, Progress
 
     arrays = models.inputs_to_check(inputs, subject.model)
     refusals, display = options.Refusals(), Display()
     if where["builders"] is None and "cpu" in (where["device"] or "").lower():
         where["builders"] = "auto"  # so that they load TVM while the board is being found
     with Session(**where, notify=display.notice) as session:
-        if model := subject.model:
-            from remote_tune.models.results import TuningSummary
-            from remote_tune.models.running import run_model, tune_model
 
-            tune = functools.partial(tune_model, session, model)
+        def progress(state: Progress) -> None:
+            display.update(state, session.target)  # with --device best, it is known only now
+
+        if model := subject.model:
+            from remote_tune.models.tuning import tune_model
+
+            tune = functools.partial(tune_model, session, model, inputs=arrays)
         elif runnable := [item for item, _ in refusals.passing(subject.workloads, session.check)]:
             tune = functools.partial(session.tune_all, runnable)
         else:
             return 1
-        display.suffix = " (simulated)" if session.device.simulated else ""
-        display.heading = f"tuning on {target_text(session.target)}"
         budget = {"trials": trials, "time_s": time_s, "timeout_s": timeout_s, "started": STARTED}
         try:
             with display:
-                results = tune(seed=seed, max_split=max_split, progress=display.update, **budget)
-            status = refusals.status or int(any(result.best_ms is None for result in results))
+                results = tune(seed=seed, max_split=max_split, progress=progress, **budget)
+            has_failed = any(result.trials and result.best_ms is None for result in results)
+            status = refusals.status or int(has_failed)
         except Interrupted as interrupted:
             options.notice("Interrupted. The same command continues from here. The best so far:")
             results, status = interrupted.results, 130
-        is_brief = model and results and not (as_json or all_layers)
-        for result in [TuningSummary(model, results)] if model and is_brief else results:
-            options.show(result, as_json)
-        if model and not status:
-            models.show(run_model(session, model, arrays), as_json, all_layers)
+    if model:
+        _show_model(model, results, as_json, all_layers)
+    for result in () if model else results:
+        options.show(result, as_json)
     if timings and results:
         spent = ", ".join(f"{name} {seconds:.1f} s" for name, seconds in results[0].time_s.items())
         options.notice(
             f"{results[0].wall_s:.1f} s in all: {spent} (building and measuring overlap)"
         )
     return status
+
+
+def _show_model(
+    model: "Model", results: "list[TuneResult]", as_json: bool, all_layers: bool
+) -> None:
+    from remote_tune.models.tuned import ModelTuning
+
+    tuning = results if isinstance(results, ModelTuning) else ModelTuning(results, model)
+    for result in tuning if as_json or all_layers else ():
+        options.show(result, as_json)
+    if tuning.run:
+        models.show(tuning.run, as_json, all_layers, tuning=tuning.to_json())
+    if tuning and not as_json:
+        click.echo(tuning)

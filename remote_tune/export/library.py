@@ -20,8 +20,10 @@ from remote_tune.export.folder import prefix_for, write_export
 from remote_tune.export.manifest import manifest, program_files
 from remote_tune.export.tables import Contents
 from remote_tune.models.checking.verdict import Verdict
+from remote_tune.models.choices import assemble_best
+from remote_tune.models.fastest import move_to_fastest
 from remote_tune.models.model import Model
-from remote_tune.models.running import assemble_best, run_model
+from remote_tune.models.running import run_model
 from remote_tune.records import history
 from remote_tune.records.store import Records
 from remote_tune.runtime import toolchain
@@ -84,6 +86,8 @@ def export_library(
     checked, on `inputs` or on random values. Nothing is written if anything fails.
     """
     check_name(name)
+    if isinstance(workload, Model) and not isinstance(where, str):
+        move_to_fastest(where, workload)
     board, target, platform = _destination(where, device, threads, os)
     _refuse_a_name_that_c_has(name, platform)
     # Where all cores are alike, the user's own affinity is left alone.

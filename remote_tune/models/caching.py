@@ -16,16 +16,19 @@ PACKAGE = Path(__file__).parents[1]
 TOOLS = ("apache-tvm", "numpy", "onnx", "ziglang")
 
 
-def compile_or_recall(model: Model, target: Target, choose: Choose) -> Compiled:
+def compile_or_recall(
+    model: Model, target: Target, choose: Choose, forms: frozenset[str] = frozenset()
+) -> Compiled:
     choose = functools.cache(choose)
     if (ingredients := _ingredients(model, target, choose)) is None:
-        return compile_model(model, target, choose)
+        return compile_model(model, target, choose, forms)
 
     def make() -> bytes:
-        compiled = compile_model(model, target, choose)
+        compiled = compile_model(model, target, choose, forms)
         places = [model.layers.index(layer) for layer in compiled.layers]
         return pickle.dumps((dataclasses.replace(compiled, layers=()), places), protocol=5)
 
+    ingredients += repr(sorted(forms)).encode()
     compiled, places = pickle.loads(remembered("model", ingredients, make))
     return dataclasses.replace(compiled, layers=tuple(model.layers[n] for n in places))
 

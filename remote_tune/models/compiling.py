@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from remote_tune.api.selection import check_fit
 from remote_tune.compiler.builder import ProgramBuilder
 from remote_tune.expressions.arrays import Array
-from remote_tune.models.layers import Layer, TunedLayer
+from remote_tune.models.layers import Layer, TunedLayer, describe
 from remote_tune.models.model import Model
 from remote_tune.models.operations import Compute
 from remote_tune.models.placement import Placement
@@ -19,6 +19,14 @@ from remote_tune.workloads.base import Workload
 
 Choose = Callable[[Workload], tuple[Candidate, bool]]  # and whether it came from a record
 
+# A form is a choice of the graph's own, which tuning makes by timing the whole model.
+DENSE = "a dense layout"  # slices and concatenations are copied, and not used in place
+
+
+def on_one_thread(layer: str) -> str:
+    """The form in which the layers with this description leave the other threads asleep."""
+    return f"one thread: {layer}"
+
 
 @dataclass(frozen=True)
 class Compiled:
@@ -28,16 +36,25 @@ class Compiled:
     layers: tuple[Layer, ...]  # those that have launches
     schedules: tuple[str, ...]  # for each layer: tuned, default or generic
 
+    @property
+    def operations(self) -> int:
+        """A rough count, for a time limit."""
+        flops = sum(x.workload.flops for x in self.layers if isinstance(x, TunedLayer))
+        return max(flops, sum(launch.operations for launch in self.program.launches))
 
-def compile_model(model: Model, target: Target, choose: Choose) -> Compiled:
+
+def compile_model(
+    model: Model, target: Target, choose: Choose, forms: frozenset[str] = frozenset()
+) -> Compiled:
     for workload in model.workloads:
         check_fit(workload, target)
     chosen = {workload: choose(workload) for workload in dict.fromkeys(model.workloads)}
     builder, limits = ProgramBuilder(target.device, target.threads), Limits.of(target, "float32")
-    places = Placement(builder, model)
+    places = Placement(builder, model, DENSE in forms)
     layers, schedules = [layer for layer in model.layers if places.has_work(layer)], []
     for number, layer in enumerate(layers):
         builder.label, schedule = str(number), "generic"
+        builder.threads = 1 if on_one_thread(describe(layer)) in forms else target.threads
         if isinstance(layer, TunedLayer):
             candidate, is_tuned = chosen[layer.workload]
             if not candidate.template.is_exact and layer.has_whole_weights:

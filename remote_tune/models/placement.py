@@ -29,7 +29,8 @@ MAX_HALF_CONSTANT = 1e3
 
 
 class Placement:
-    def __init__(self, builder: ProgramBuilder, model: Model) -> None:
+    def __init__(self, builder: ProgramBuilder, model: Model, is_dense: bool = False) -> None:
+        self._is_dense = is_dense
         self._builder, self._graph = builder, Graph(model.layers, (*model.outputs.values(),))
         ends = [*model.inputs.values(), *model.outputs.values()]
         self._tensors = dict(zip(ends, map(builder.declare, model.tensors), strict=True))
@@ -48,6 +49,11 @@ class Placement:
                 else self._builder.constant("table", value.data)
             )
         return self._tensors[value]
+
+    @property
+    def has_strides(self) -> bool:
+        """Whether `is_dense` would change anything."""
+        return not all(tensor.is_dense for tensor in self._tensors.values())
 
     def has_work(self, layer: Layer) -> bool:
         done = sum(math.prod(shape) for _, shape in self.written.get(layer, ()))
@@ -120,6 +126,8 @@ class Placement:
             self._tensors[output], self.written[layer] = view, [((0,) * output.rank, output.shape)]
 
     def _suits(self, value: Value, tensor: Tensor) -> bool:
+        if self._is_dense and not tensor.is_dense:
+            return False
         return all(_can_use(reader, value, tensor) for reader in self._graph.readers[value])
 
 

@@ -1,8 +1,6 @@
-"""What running a model returns, and a summary of tuning its layers."""
+"""What running a model returns."""
 
 import math
-from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +8,10 @@ from remote_tune.cards import Card, Rows, counted, html_table, printable
 from remote_tune.models.checking.verdict import Verdict
 from remote_tune.models.model import Model
 from remote_tune.schedules.limits import Target
-from remote_tune.tuning.results import TuneResult, device_fields, figure, target_text
-from remote_tune.workloads.base import Array, Workload
+from remote_tune.tuning.results import device_fields, figure, target_text
+from remote_tune.workloads.base import Array
 
 LAYERS_SHOWN = 10
-FAILURES_SHOWN = 3
 NAME_WIDTH = 36
 
 
@@ -129,34 +126,3 @@ class ModelResult(Card):
 def _shortened(name: str) -> str:
     """Exporters' names are paths, which differ at the end."""
     return name if len(name) <= NAME_WIDTH else "..." + name[3 - NAME_WIDTH :]
-
-
-@dataclass(frozen=True)
-class TuningSummary(Card):
-    """All of a model's workloads, in a few lines."""
-
-    model: Model
-    results: Sequence[TuneResult]
-
-    def card(self) -> tuple[str, Rows]:
-        results, uses = self.results, Counter[Workload](self.model.workloads)
-        outcomes = sum((Counter(result.outcomes) for result in results), Counter())
-        counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items())
-        trials, new = sum(r.trials for r in results), sum(r.new_trials for r in results)
-        rows = [("trials", f"{trials} ({new} new) in {results[0].wall_s:.0f} s: {counts}")]
-        timed = [(uses[r.workload], r.default_ms, r.best_ms) for r in results]
-        if pairs := [(n * before, n * after) for n, before, after in timed if before and after]:
-            default_ms, best_ms = map(sum, zip(*pairs, strict=True))
-            gain = f"{default_ms / best_ms:.2f} times the defaults' speed"
-            doubt = "; not re-measured" * any(r.best_ms and not r.confirmed for r in results)
-            rows.append(("best", f"{best_ms:.4g} ms for these layers, {gain}{doubt}"))
-        if throttled := sum(result.throttled for result in results):
-            rows.append(("", f"{throttled} trials were timed on a throttled board"))
-        failed = [result for result in results if result.best_ms is None]
-        for result in failed[:FAILURES_SHOWN]:
-            cause = "".join(f"\n{x.outcome}: {x.message}" for x in result.failures[:1])
-            rows.append(("failed", f"`{result.workload}` has no right result{cause}"))
-        if len(failed) > FAILURES_SHOWN:
-            rows.append(("", f"and {len(failed) - FAILURES_SHOWN} more: see --all-layers"))
-        rows += [("note", note) for note in dict.fromkeys(x for r in results for x in r.notes)]
-        return f"{counted(len(results), 'workload')} of {self.model}", rows

@@ -1,55 +1,47 @@
-"""Tuning a model's layers, and running it whole."""
+"""Running a whole model, and checking its values."""
 
 import dataclasses
-import hashlib
 from collections.abc import Mapping
 from typing import Any
 
 from remote_tune.api.session import Session
 from remote_tune.errors import Error
 from remote_tune.models.arithmetic import computes_in
-from remote_tune.models.caching import compile_or_recall
 from remote_tune.models.checking.verdict import Verdict, check_model
-from remote_tune.models.compiling import Compiled, compile_model
+from remote_tune.models.choices import assemble_best, study_of
+from remote_tune.models.compiling import Compiled
+from remote_tune.models.fastest import move_to_fastest
 from remote_tune.models.layers import describe
 from remote_tune.models.model import Model
 from remote_tune.models.naming import main_origin, own_origins
 from remote_tune.models.results import LayerTime, ModelResult
-from remote_tune.records import history
 from remote_tune.records.entries import ModelRun
 from remote_tune.records.store import Records
-from remote_tune.schedules.candidates import Candidates
 from remote_tune.schedules.limits import Target
 from remote_tune.tuning.data import run_limit_s
-from remote_tune.tuning.results import Execution, TuneResult
+from remote_tune.tuning.results import Execution
 from remote_tune.workloads.arrays import checked_arrays
 from remote_tune.workloads.base import Array
 
 RUNTIME_START_S = 60.0
 
 
-def assemble_best(model: Model, target: Target) -> Compiled:
-    with Records() as records:
-        return compile_or_recall(
-            model, target, lambda w: history.best_candidate(records, Candidates(w, target))
-        )
-
-
 def run_model(
     session: Session, model: Model, inputs: Mapping[str, Any] | None = None, *, check: bool = True
 ) -> ModelResult:
-    """Run with each layer's best record. Missing inputs are random.
+    """Run as tuning chose, or with each layer's best record. Missing inputs are random.
 
     The outputs are checked against ONNX Runtime or LiteRT on the model's file. A mismatch raises
     Error, and names the first operator that differs.
     """
     given = checked_arrays(inputs or {}, [tensor for tensor in model.tensors if tensor.is_given])
     arrays = {**model.sample_inputs(), **given}
+    move_to_fastest(session, model)
     compiled = assemble_best(model, session.target)
     done = _execute(session, str(model), compiled, arrays, by_launch=True)
     verdict = Verdict.unchecked("no check was asked for")
     if check:
-        verdict = _check(session, model, arrays, done.outputs, _limit_s(compiled))
+        verdict = _check(session, model, arrays, done.outputs, run_limit_s(compiled.operations))
     measurement = done.measurement
     result = ModelResult(
         model,
@@ -66,26 +58,12 @@ def run_model(
     return result
 
 
-def tune_model(session: Session, model: Model, **options: Any) -> list[TuneResult]:
-    """Tune each distinct layer, with the options of `Session.tune_all`.
-
-    The whole model is compiled first, so that nothing is tuned for one that cannot run.
-    """
-    compile_model(model, session.target, lambda w: (history.default_of(w, session.target), False))
-    return session.tune_all(model.workloads, **options) if model.workloads else []
-
-
-def _limit_s(compiled: Compiled) -> float:
-    workloads = (layer.workload for layer in compiled.layers if hasattr(layer, "workload"))
-    declared = sum(launch.operations for launch in compiled.program.launches)
-    return run_limit_s(max(declared, sum(workload.flops for workload in workloads)))
-
-
 def _execute(
     session: Session, subject: str, compiled: Compiled, inputs: Mapping[str, Array], **options: Any
 ) -> Execution:
     given = {**inputs, **compiled.constants}
-    done = session.execute(compiled.program, given, timeout_s=_limit_s(compiled), **options)
+    limit_s = run_limit_s(compiled.operations)
+    done = session.execute(compiled.program, given, timeout_s=limit_s, **options)
     if done.latency_ms is None:
         raise Error(f"{subject} ended with {done.outcome}: {done.message}")
     return done
@@ -106,7 +84,10 @@ def _check(
         }
 
     def execute(form: Model) -> dict[str, Array]:
-        compiled, subject = assemble_best(form, target), f"{model}, with its tensors exposed,"
+        compiled, subject = (
+            assemble_best(form, target, model),
+            f"{model}, with its tensors exposed,",
+        )
         return by_file_name(form, _execute(session, subject, compiled, inputs, samples=1).outputs)
 
     ours = by_file_name(model, outputs)
@@ -136,12 +117,8 @@ def _layer_times(compiled: Compiled, done: Execution, target: Target) -> tuple[L
 
 
 def _record(result: ModelResult) -> None:
-    # Two models may share a file's name, and one file may be given other shapes.
-    model, rows = result.model, result.layers
-    form = hashlib.sha256(repr([model.tensors, *(r.layer for r in rows)]).encode()).hexdigest()
     with Records() as records:
         if records.writable:
-            device, threads = result.target.device, result.target.threads
-            study = records.study(f"model {model.name} {form[:12]}", device, threads)
-            layers = tuple((row.layer, row.time_ms, row.schedule) for row in rows)
+            study = study_of(records, result.model, result.target)
+            layers = tuple((row.layer, row.time_ms, row.schedule) for row in result.layers)
             records.set_model_run(study, ModelRun(result.latency_ms, layers))

@@ -1,13 +1,17 @@
-"""What the records hold. `schema.sql` has the same, as tables."""
+"""What the records hold. The schema files have the same, as tables."""
 
 import json
 import statistics
 import time
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from remote_tune.devices.device import Device
 from remote_tune.program.trial import Measurement, Sensors
+from remote_tune.records.speedup import Speedup
 from remote_tune.search.space import Config
+
+Key = tuple[str, int, str]  # of a record: its template, revision and configuration
 
 
 @dataclass(frozen=True)
@@ -33,10 +37,16 @@ class Record:
     work_group: int = 0
     outputs: int = 0
     recorded_at: float = field(default_factory=time.time)
+    disturbed: bool = False
+    cold: bool = False  # timed as in a model, with its weights out of the caches
 
     @property
-    def key(self) -> tuple[str, int, str]:
-        return self.template, self.revision, json.dumps(self.config, sort_keys=True)
+    def key(self) -> Key:
+        return key_of(self.template, self.revision, self.config)
+
+
+def key_of(template: str, revision: int, config: Config) -> Key:
+    return template, revision, json.dumps(config, sort_keys=True)
 
 
 @dataclass(frozen=True)
@@ -49,6 +59,7 @@ class Winner:
     schedule: str
     source: str
     newest_trial: int
+    speedup: Speedup | None  # over the default, if that works
 
     @property
     def latency_ms(self) -> float:
@@ -60,3 +71,25 @@ class ModelRun:
     latency_ms: float
     layers: tuple[tuple[str, float, str], ...]  # its name, its ms alone, and its kind of schedule
     recorded_at: float = field(default_factory=time.time)
+
+
+class LayerGain(NamedTuple):
+    """One layer, timed inside its model. The shares are of the device's peak, or 0."""
+
+    layer: str
+    before_ms: float | None
+    after_ms: float
+    arithmetic: float
+    memory: float
+
+
+@dataclass(frozen=True)
+class ModelChoice:
+    """What was fastest when the whole model was timed."""
+
+    schedules: dict[str, Key]  # by workload
+    forms: tuple[str, ...]
+    latency_ms: float
+    default_ms: float | None
+    speedup: Speedup | None
+    layers: tuple[LayerGain, ...]

@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from remote_tune.devices.device import Device
 from remote_tune.devices.mali import mali_of
 from remote_tune.errors import Error
 from remote_tune.program.trial import Outcome
-from remote_tune.records.entries import Record, Study
+from remote_tune.records.entries import Key, ModelChoice, Record, Study, key_of
 from remote_tune.records.store import Records
 from remote_tune.schedules.candidates import Candidate, Candidates
 from remote_tune.schedules.limits import Target
@@ -23,8 +24,10 @@ MIN_TRIALS = 8
 MAX_LESSONS = 96  # from each neighbour
 
 
-def best_candidate(records: Records, candidates: Candidates) -> tuple[Candidate, bool]:
-    """The best on record, else the default; and whether it came from a record.
+def best_candidate(
+    records: Records, candidates: Candidates, chosen: Key | None = None
+) -> tuple[Candidate, bool]:
+    """What a model has chosen, else the best on record, else the default; and if it is a record.
 
     Raises Error if that leaves only a default that is on record as failing.
     """
@@ -34,15 +37,26 @@ def best_candidate(records: Records, candidates: Candidates) -> tuple[Candidate,
     failures = [(study, record) for study in studies for record in records.failures(study)]
     # What was right under one driver or thread count may have been wrong under another.
     wrong = {r.key for _, r in failures if r.measurement.outcome is Outcome.WRONG_RESULT}
-    for study in (study for study in studies if study.threads == target.threads):
-        for record in records.ranked(study):
-            if record.key in wrong or (record.template, record.revision) not in spaces:
-                continue
-            template, space = spaces[record.template, record.revision]
-            if template.admits(workload, record.config) and space.offers(record.config):
-                candidate = Candidate(workload, target, template, record.config)
-                return candidate.held_to(record.group_limit), True
+    ours = [study for study in studies if study.threads == target.threads]
+    ranked: Iterable[Record] = (record for study in ours for record in records.ranked(study))
     default = candidates[candidates.default]
+    if chosen:
+        found = [record for study in ours if (record := records.trial(study, chosen))]
+        is_default = chosen == key_of(
+            default.template.name, default.template.revision, default.config
+        )
+        if is_default and not found:
+            return default, False
+        # With no record, it was the board's default, and this target is a profile.
+        right = [record for record in found if record.measurement.samples_ms]
+        ranked = itertools.chain(right, ranked) if found else ()
+    for record in ranked:
+        if record.key in wrong or (record.template, record.revision) not in spaces:
+            continue
+        template, space = spaces[record.template, record.revision]
+        if template.admits(workload, record.config) and space.offers(record.config):
+            candidate = Candidate(workload, target, template, record.config)
+            return candidate.held_to(record.group_limit), True
     for study, record in failures:
         if _condemns(record, default):
             raise Error(
@@ -53,10 +67,13 @@ def best_candidate(records: Records, candidates: Candidates) -> tuple[Candidate,
     return default, False
 
 
-def default_of(workload: Workload, target: Target) -> Candidate:
-    """Whatever is on record about it."""
-    candidates = Candidates(workload, target)
-    return candidates[candidates.default]
+def model_choice(records: Records, digest: str, target: Target) -> ModelChoice | None:
+    """Under whatever name the model's file had."""
+    for study in reversed(records.model_studies(digest)):
+        is_ours = study.threads == target.threads and _stands_for(study.device, target)
+        if is_ours and (choice := records.model_choice(study)):
+            return choice
+    return None
 
 
 def _condemns(failure: Record, candidate: Candidate) -> bool:

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from remote_tune.errors import Error, UsageError
-from remote_tune.records.store import Records, copy_database
+from remote_tune.records.store import CLEANER_REPLACES, Records, copy_database
 
 # Each of their studies with ours, and the last of their trials that their winner had beaten.
 PAIRS = """
@@ -32,7 +32,8 @@ FROM other.{table} AS old JOIN pairs ON theirs = old.study WHERE {condition} ORD
 def merge(records: Records, path: Path) -> int:
     """Returns the number of new trials. Where both have a trial or a winner, ours stays.
 
-    Their file is only read. Ours gets all of it, or nothing.
+    Only a disturbed timing gives way to a clean one. Their file is only read. Ours gets all of it,
+    or nothing.
     """
     if not path.is_file():
         raise UsageError(f"cannot read {path}: name a records.sqlite file")
@@ -44,25 +45,29 @@ def merge(records: Records, path: Path) -> int:
                 names = db.execute(f"PRAGMA main.table_info({table})").fetchall()[skip:]
                 return ", ".join(f"old.{row['name']}" for row in names)
 
-            def add_trials(condition: str) -> int:
+            def add_trials(condition: str) -> None:
                 terms = {"identity": "NULL,", "columns": columns("trials", 2)}
-                return db.execute(
-                    ROWS.format(table="trials", condition=condition, **terms)
-                ).rowcount
+                rows = ROWS.format(table="trials", condition=condition, **terms)
+                db.execute(rows + CLEANER_REPLACES)
 
+            def count() -> int:
+                return int(db.execute("SELECT count(*) FROM main.trials").fetchone()[0])
+
+            before = count()
             db.execute(
                 f"INSERT INTO main.studies SELECT NULL, {columns('studies', 1)} "
                 "FROM other.studies AS old WHERE (workload, device, threads) NOT IN "
                 "(SELECT workload, device, threads FROM main.studies) ORDER BY id"
             )
             db.execute(PAIRS)
-            count = add_trials("old.id <= beaten")
+            add_trials("old.id <= beaten")
             db.execute(WINNERS.format(columns=columns("winners", 3)))
-            count += add_trials("old.id > beaten")
-            terms = {"identity": "", "columns": columns("model_runs", 1), "condition": "1"}
-            db.execute(ROWS.format(table="model_runs", **terms))
+            add_trials("old.id > beaten")
+            for table in ("model_runs", "model_choices"):
+                terms = {"identity": "", "columns": columns(table, 1), "condition": "1"}
+                db.execute(ROWS.format(table=table, **terms))
             db.execute("DROP TABLE pairs")
-    return count
+            return count() - before
 
 
 def _checked_copy(path: Path, copy: Path) -> None:
@@ -76,7 +81,7 @@ def _checked_copy(path: Path, copy: Path) -> None:
             for study in theirs.studies():
                 for _ in theirs.trials(study):
                     pass
-                theirs.winner(study), theirs.model_run(study)
+                theirs.winner(study), theirs.model_run(study), theirs.model_choice(study)
     except sqlite3.Error as error:
         raise Error(f"{path} is not a whole records file ({error})") from None
     except Error as error:

@@ -1,6 +1,7 @@
 """Every trial, in SQLite. Each is committed as it ends, and several jobs may write at once."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import sqlite3
@@ -13,12 +14,23 @@ from remote_tune.errors import Error, UsageError
 from remote_tune.folders import data_folder, is_writable
 from remote_tune.program.trial import NOT_LAUNCHED, Measurement, Outcome, Sensors
 from remote_tune.protocol import wire
-from remote_tune.records.entries import ModelRun, Record, Study, Winner
+from remote_tune.records.entries import Key, LayerGain, ModelChoice, ModelRun, Record, Study, Winner
+from remote_tune.records.speedup import Speedup, compare
 
 APPLICATION_ID = 0x52544E45  # "RTNE"
-MIGRATIONS = [(Path(__file__).parent / "schema.sql").read_text("utf-8")]  # one for each version
+MIGRATIONS = [  # one for each version
+    (Path(__file__).parent / name).read_text("utf-8") for name in ("schema.sql", "schema-2.sql")
+]
 BUSY_LIMIT_S = 60.0
 _SAME_TRIAL = "study = ? AND template = ? AND revision = ? AND config = ?"
+_TIMING = (
+    "latency_ms, samples_ms, board, clock_mhz, governor, temperature_c, throttled, disturbed, cold"
+)
+CLEANER_REPLACES = (
+    "ON CONFLICT (study, template, revision, config) DO UPDATE SET "
+    f"({_TIMING}) = (excluded.{_TIMING.replace(', ', ', excluded.')}) "
+    "WHERE disturbed > excluded.disturbed AND latency_ms > 0 AND excluded.latency_ms > 0"
+)
 
 
 def copy_database(path: Path, target: sqlite3.Connection) -> None:
@@ -33,6 +45,10 @@ def copy_database(path: Path, target: sqlite3.Connection) -> None:
 
 def _is_writable(path: Path) -> bool:
     return is_writable(path.resolve().parent) and (not path.exists() or os.access(path, os.W_OK))
+
+
+def _as_json(value: object) -> str:
+    return json.dumps(dataclasses.astuple(value) if isinstance(value, Speedup) else value)
 
 
 class Records:
@@ -92,17 +108,32 @@ class Records:
             return self._studies("ORDER BY id", ())
         return self._studies("WHERE workload = ? ORDER BY id", (workload,))
 
+    def model_studies(self, digest: str) -> list[Study]:
+        return self._studies("WHERE workload LIKE ? ORDER BY id", (f"model % {digest}",))
+
     def add(self, study: Study, record: Record) -> None:
-        """If another job has stored the same configuration, its record stands."""
+        """If another job has stored the same configuration, its record stands, unless disturbed."""
         m, sensors = record.measurement, record.sensors
         values = (
             *(study.id, *record.key, m.outcome.value, m.latency_ms, m.message),
             *(json.dumps(m.samples_ms), record.group_limit, record.program, record.board),
             *(sensors.clock_mhz, sensors.governor, sensors.temperature_c, sensors.throttled),
             *(record.recorded_at, record.work_group, record.outputs),
+            *(record.disturbed, record.cold),
         )
         marks = ", ".join("?" * len(values))
-        self._execute(f"INSERT OR IGNORE INTO trials VALUES (NULL, {marks})", *values)
+        statement = f"INSERT INTO trials VALUES (NULL, {marks}) {CLEANER_REPLACES}"
+        self._execute(statement, *values)
+
+    def retime(self, study: Study, record: Record) -> None:
+        """With a better measurement of a trial that is right."""
+        m = record.measurement
+        self._execute(
+            "UPDATE trials SET latency_ms = ?, samples_ms = ?, disturbed = ?, throttled = ?, "
+            f"cold = ? WHERE {_SAME_TRIAL} AND latency_ms IS NOT NULL",
+            *(m.latency_ms, json.dumps(m.samples_ms), record.disturbed, record.sensors.throttled),
+            *(record.cold, study.id, *record.key),
+        )
 
     def disqualify(self, study: Study, record: Record, failure: Measurement) -> None:
         """A trial that passed once has failed since, and must never be chosen."""
@@ -119,12 +150,14 @@ class Records:
         samples: Sequence[float],
         default: Sequence[float],
         schedule: str = "",
+        speedup: Speedup | None = None,
     ) -> None:
         self._execute(
             "INSERT OR REPLACE INTO winners "
-            "SELECT study, id, (SELECT max(id) FROM trials), ?, ?, ?, '' "
+            "SELECT study, id, (SELECT max(id) FROM trials), ?, ?, ?, '', ? "
             f"FROM trials WHERE {_SAME_TRIAL}",
-            *(json.dumps(samples), json.dumps(default), schedule, study.id, *record.key),
+            *(json.dumps(samples), json.dumps(default), schedule, _as_json(speedup)),
+            *(study.id, *record.key),
         )
 
     def set_source(self, study: Study, source: str) -> None:
@@ -140,8 +173,30 @@ class Records:
             layers = row and tuple((name, ms, how) for name, ms, how in json.loads(row["layers"]))
         return row and ModelRun(row["latency_ms"], layers, row["recorded_at"])
 
+    def set_model_choice(self, study: Study, choice: ModelChoice) -> None:
+        values = map(_as_json, vars(choice).values())
+        statement = "INSERT OR REPLACE INTO model_choices VALUES (?, ?, ?, ?, ?, ?, ?)"
+        self._execute(statement, study.id, *values)
+
+    def model_choice(self, study: Study) -> ModelChoice | None:
+        with self._explained():
+            row = self._execute("SELECT * FROM model_choices WHERE study = ?", study.id).fetchone()
+            if not row:
+                return None
+            schedules, forms, latency_ms, default_ms, speedup, layers = map(json.loads, row[1:])
+        return ModelChoice(
+            {workload: tuple(key) for workload, key in schedules.items()},
+            *(tuple(forms), latency_ms, default_ms, speedup and Speedup(*speedup)),
+            tuple(LayerGain(*layer) for layer in layers),
+        )
+
     def trials(self, study: Study) -> Iterator[Record]:
         return self._records("SELECT * FROM trials WHERE study = ? ORDER BY id", study.id)
+
+    def trial(self, study: Study, key: Key) -> Record | None:
+        return next(
+            self._records(f"SELECT * FROM trials WHERE {_SAME_TRIAL}", study.id, *key), None
+        )
 
     def failures(self, study: Study) -> Iterator[Record]:
         query = "SELECT * FROM trials WHERE study = ? AND latency_ms IS NULL ORDER BY id"
@@ -152,6 +207,10 @@ class Records:
         with self._explained():
             return dict(map(tuple, self._execute(query, study.id)))
 
+    def count_disturbed(self, study: Study) -> int:
+        query = "SELECT count(*) FROM trials WHERE study = ? AND disturbed"
+        return int(self._execute(query, study.id).fetchone()[0])
+
     def winner(self, study: Study) -> Winner | None:
         """None too if it has failed since."""
         with self._explained():
@@ -160,7 +219,9 @@ class Records:
             for record in self._records(query, row["trial"]) if row else ():
                 best, default = (json.loads(row[f"{x}samples_ms"]) for x in ("", "default_"))
                 rest = row["schedule"], row["source"], row["newest_trial"]
-                return Winner(record, tuple(best), tuple(default), *rest)
+                speedup = (stored := json.loads(row["speedup"])) and Speedup(*stored)
+                speedup = speedup or (compare(default, best) if default else None)
+                return Winner(record, tuple(best), tuple(default), *rest, speedup)
         return None
 
     def ranked(self, study: Study) -> Iterator[Record]:
@@ -217,6 +278,8 @@ class Records:
                     row["work_group"],
                     row["outputs"],
                     row["recorded_at"],
+                    bool(row["disturbed"]),
+                    bool(row["cold"]),
                 )
 
     def _open(self) -> None:

@@ -5,17 +5,26 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from remote_tune.program.program import Program
-from remote_tune.program.trial import Check, TensorDigest, Timing, Trial
+from remote_tune.program.trial import (
+    Check,
+    Measurement,
+    Outcome,
+    Result,
+    TensorDigest,
+    Timing,
+    Trial,
+)
 from remote_tune.schedules.limits import Target
 from remote_tune.tuning.client import TrackerClient
 from remote_tune.workloads.base import Array, Expected
+from remote_tune.workloads.custom.comparisons import Compared
 
 BASE_LIMIT_S = 10.0
 SLOWEST_FLOPS = 5e7  # a right kernel on a small, throttled core
 
-# Enough samples to tell close finalists apart, and to report a figure.
-CAREFUL = Timing(min_samples=9, max_samples=41, budget_s=0.25)
 ONCE = Timing(min_samples=5, max_samples=41, budget_s=0.25)  # for a Program on its own
 
 
@@ -31,13 +40,36 @@ class TestData:
         inputs: Mapping[str, Array],
         expected: Mapping[str, Expected],
     ) -> None:
-        self._target = target
+        self._client, self._target = client, target
         self._inputs = tuple(
             TensorDigest(name, client.offer(values)) for name, values in inputs.items()
         )
+        self._compared = {n: e for n, e in expected.items() if isinstance(e, Compared)}
         self._checks = [
-            Check(n, client.offer(e.values), e.atol, e.rtol) for n, e in expected.items()
+            Check(name, client.offer(e.values), e.atol, e.rtol)
+            for name, e in expected.items()
+            if name not in self._compared
         ]
+
+    @property
+    def compared(self) -> tuple[str, ...]:
+        """The outputs that the board cannot judge. A trial must fetch them."""
+        return tuple(self._compared)
+
+    def outputs(self, program: Program, result: Result) -> dict[str, Array]:
+        """Those that were fetched. Raises UnreachableError if the tracker has lost them."""
+        buffers, outputs = {buffer.name: buffer for buffer in program.buffers}, {}
+        for tensor in result.outputs if result.measurements[0].outcome is Outcome.OK else ():
+            buffer, data = buffers[tensor.name], self._client.fetch(tensor.digest)
+            outputs[tensor.name] = np.frombuffer(data, buffer.dtype).reshape(buffer.shape).copy()
+        return outputs
+
+    def judged(self, result: Result, outputs: Mapping[str, Array]) -> Result:
+        for name in self._compared.keys() & outputs.keys():
+            if fault := self._compared[name].fault(name, outputs[name]):
+                failure = Measurement(Outcome.WRONG_RESULT, fault)
+                return dataclasses.replace(result, measurements=(failure,))
+        return result
 
     def trial(
         self, programs: Sequence[Program], timing: Timing, error_growth: float = 1.0, **options: Any

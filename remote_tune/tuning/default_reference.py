@@ -10,6 +10,7 @@ from remote_tune.schedules.candidates import Candidate
 from remote_tune.tuning.results import Execution
 from remote_tune.workloads.base import Expected
 from remote_tune.workloads.custom.answers import expect
+from remote_tune.workloads.custom.comparisons import Compared
 
 
 @dataclass(frozen=True)
@@ -35,10 +36,10 @@ def from_default(default: Candidate, done: Execution) -> DefaultAsReference:
                 f"{who}, and it wrote no number to {tensor.name}. Outputs start as NaN: "
                 "if the kernel reads this one, give it fill = 0, a file or in_place = true"
             )
-        if unusable:
+        expected[tensor.name] = expect(workload, tensor, values)
+        if unusable and not isinstance(expected[tensor.name], Compared):
             notes.append(
                 f"it left {unusable} of the {tensor.size} values of {tensor.name} unwritten or "
                 "not finite, and those are not checked"
             )
-        expected[tensor.name] = expect(workload, tensor, values)
     return DefaultAsReference(expected, tuple(notes))

@@ -1,43 +1,48 @@
 """The tuning loop: the host searches and builds while the boards measure."""
 
 import contextlib
+import functools
 import math
+import statistics
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+import uuid
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent import futures
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from remote_tune.errors import Error
 from remote_tune.program.program import Program
-from remote_tune.program.trial import Measurement, Outcome, Result
-from remote_tune.tuning.builders import Builders, Built
-from remote_tune.tuning.client import TrackerClient
+from remote_tune.program.trial import Measurement, Outcome, Result, Trial
+from remote_tune.records.speedup import Speedup, overall
+from remote_tune.tuning.bench import POLL_S, Bench
+from remote_tune.tuning.builders import Built
+from remote_tune.tuning.contest import Contest
+from remote_tune.tuning.finals import Finals
 from remote_tune.tuning.results import TuneResult
+from remote_tune.tuning.spending import Budget, next_task
 from remote_tune.tuning.task import Task
 
 BUILD_ATTEMPTS = 3
-POLL_S = 0.25
-FINAL_RESERVE_S = 1.0  # of a time budget, for each workload's final measurement
-MAX_RESERVE = 0.15
-
-
-@dataclass(frozen=True)
-class Budget:
-    trials: float = math.inf  # in all, counting those already on record
-    seconds: float = math.inf
+FINAL_S = 1.5  # for each workload's final measurement
+FINAL_SHARE, RECHECK_SHARE = 0.15, 0.08  # of a job's time
+LEAST_RECHECK_S = 0.1
+RECENT_TRIALS, RECENT_BUILDS = 16, 1024
+UNSEARCHED = "nothing was searched: the time allowed only the default. Give a longer --time"
 
 
 @dataclass(frozen=True)
 class Progress:
     trials: int
     failures: int
-    best_ms: float | None  # summed over the workloads
+    best_ms: float | None  # summed over the workloads: the default's, or one that was timed twice
     fraction: float
     remaining_s: float | None
     finishing: bool = False
+    speedup: Speedup | None = None  # of that over the defaults
+    disturbed: bool = False  # whether most of the last trials were
 
 
 class Interrupted(KeyboardInterrupt):
@@ -54,6 +59,16 @@ class Attempt:
     row: int
     program: Program | None = None  # once it is built
     number: int = 1
+    trial: Trial | None = None
+
+
+@dataclass(frozen=True)
+class Recheck:
+    """A second timing of the last row, in turns with the default."""
+
+    task: Task
+    rows: list[int]
+    contest: Contest
 
 
 class Job:
@@ -61,53 +76,91 @@ class Job:
         self,
         tasks: Sequence[Task],
         budget: Budget,
-        client: TrackerClient,
-        builders: Builders,
+        bench: Bench,
         clock: Callable[[], float],
-        check: Callable[[], None],
         progress: Callable[[Progress], None],
     ) -> None:
-        self._tasks, self._budget, self._client, self._builders = tasks, budget, client, builders
-        self._clock, self._check, self._progress = clock, check, progress
+        self.tasks, self.budget, self.bench, self.clock = tasks, budget, bench, clock
+        self._client, self._builders, self._progress = bench.client, bench.builders, progress
         self._pending: dict[Future[Any], Attempt] = {}
+        self._rechecks: dict[Future[Any], Recheck] = {}
         self._programs: dict[tuple[Task, int], Program] = {}
+        self._recent: deque[bool] = deque(maxlen=RECENT_TRIALS)  # whether each was disturbed
         self._time_s: dict[str, float] = defaultdict(float)
-        self._started = clock()
-        reserve_s = min(FINAL_RESERVE_S * len(tasks), MAX_RESERVE * budget.seconds)
-        self._deadline = budget.seconds - reserve_s
+        self._builds_s: deque[float] = deque(maxlen=RECENT_BUILDS)
+        self._searched_from = self._recheck_s = self._next_look_s = 0.0
+        self.has_searched = self.is_out_of_time = False
 
     def run(self) -> list[TuneResult]:
-        self._time_s["starting"] += self._started
+        seconds, least_s = self.budget.seconds, FINAL_S * len(self.tasks)
+        with self.interruptible():
+            self.search(lambda: seconds - min(least_s, FINAL_SHARE * seconds))
+            if self._client.pool.boards or not self.is_out_of_time:
+                end_s = min(seconds, self.clock() + max(least_s, FINAL_SHARE * self.clock()))
+                wait = functools.partial(self.wait, finishing=True)
+                finals = Finals(self.bench, self._ensure_built, wait, lambda: self.clock() < end_s)
+                with self.timed("finals"):
+                    finals.run(self.tasks)
+                    self.store_sources()
+        return self.results()
+
+    @contextlib.contextmanager
+    def interruptible(self) -> Iterator[None]:
         try:
-            self._search()
-            if self._client.pool.boards or self._clock() < self._deadline:
-                with self._timed("finals"):
-                    self._finish()
+            yield
         except KeyboardInterrupt:
             for future, attempt in self._pending.items():
-                if attempt.program and future.done() and not future.exception():
+                is_in = attempt.program and future.done() and not future.exception()
+                if is_in and not future.result().outputs:  # outputs are yet to be judged
                     attempt.task.tell(attempt.row, attempt.program, future.result())
-            raise Interrupted(self._results()) from None
+            raise Interrupted(self.results()) from None
         finally:
             self._client.withdraw()
-        return self._results()
 
-    def _results(self) -> list[TuneResult]:
-        return [task.result(dict(self._time_s)) for task in self._tasks]
+    def results(self) -> list[TuneResult]:
+        def notes(task: Task) -> list[str]:
+            is_short = len(task.done) == 1 and self.is_out_of_time
+            return [UNSEARCHED] * (is_short and not task.exhausted and not task.place)
 
-    def _search(self) -> None:
+        return [task.result(dict(self._time_s), notes(task)) for task in self.tasks]
+
+    def search(self, deadline: Callable[[], float]) -> None:
+        """Until the budget is spent, or the clock passes a deadline that may move."""
+        self._time_s["starting"] = self._searched_from = self.clock()
         while True:
-            while len(self._pending) < self._depth() and (task := self._next_task()):
-                with self._timed("searching"):
+            is_late = self.is_out_of_time = self.clock() > deadline()
+            if is_late:
+                self._drop_unbuilt()
+            while len(self._pending) < self._depth() and (
+                task := next_task(self.tasks, self.budget, is_late)
+            ):
+                with self.timed("searching"):
                     attempt = Attempt(task, task.ask())
                 self._pending[self._builders.submit(task.candidates[attempt.row])] = attempt
-            if not self._pending or (
-                self._clock() > self._deadline and not self._client.pool.boards
-            ):
+            if not (is_late or self._rechecks):
+                self._begin_recheck()
+            if not (self._pending or self._rechecks) or (is_late and not self._client.pool.boards):
+                self.has_searched = True
                 return
-            for future in self._wait(self._pending):
+            for future in self.wait([*self._pending, *self._rechecks]):
+                if future in self._rechecks:
+                    self._rechecked(self._rechecks.pop(future), future.result())
+                    continue
                 attempt = self._pending.pop(future)
                 (self._measured if attempt.program else self._built)(attempt, future)
+
+    @property
+    def build_s(self) -> float:
+        """For a usual candidate; 0 until it is known. A builder's first must load LLVM."""
+        is_known = len(self._builds_s) > 2 * self._builders.count
+        return statistics.median(self._builds_s) if is_known else 0.0
+
+    def _drop_unbuilt(self) -> None:
+        for future, attempt in list(self._pending.items()):
+            if not attempt.program and attempt.row != attempt.task.candidates.default:
+                future.cancel()
+                del self._pending[future]
+                attempt.task.in_flight -= 1
 
     def _depth(self) -> int:
         """Enough to keep this job's share of the boards fed; more would only stale the search."""
@@ -115,17 +168,36 @@ class Job:
         share = min(pool.boards, math.ceil(2 * pool.boards / pool.jobs))
         return max(1, share) + max(self._builders.count, share // 4)
 
-    def _next_task(self) -> Task | None:
-        spent = sum(task.count for task in self._tasks)
-        if spent >= self._budget.trials:
-            return None
-        # Even with no time left, each workload's default is measured.
-        late = self._clock() > self._deadline
-        open_ = [task for task in self._tasks if not task.exhausted and not (late and task.count)]
-        # With no right result there is no gain to expect, yet nothing needs trials more. An equal
-        # share keeps one that can never work from taking them all.
-        owed = [t for t in open_ if t.only_failed and t.count * len(self._tasks) <= spent]
-        return max(owed or open_, key=lambda task: (task.expected_gain, -task.count), default=None)
+    def _begin_recheck(self) -> None:
+        """Of a disturbed timing, once the board is calm; or of a new best, before it is shown."""
+        spare_s = RECHECK_SHARE * (self.clock() - self._searched_from) - self._recheck_s
+        if self._pending and (spare_s < LEAST_RECHECK_S or self.clock() < self._next_look_s):
+            return
+        self._next_look_s = self.clock() + POLL_S
+        for task in sorted(self.tasks, key=lambda task: -task.weight * (task.best_ms or 0)):
+            row = task.unproven() if self._pending else None
+            if row is None and not (self._recent and self._recent[-1]):
+                row = task.doubtful()
+            if row is not None:
+                rows = task.recheck(row)
+                contest = Contest([task.latency_ms(row) for row in rows])
+                programs = [self._ensure_built(task, row) for row in rows]
+                trial = task.trial_in_turns(rows, programs, contest.timing())
+                self._rechecks[self.bench.submit(trial)] = Recheck(task, rows, contest)
+                return
+
+    def _rechecked(self, recheck: Recheck, result: Result) -> None:
+        """A failure is left to the finals, which can tell whose it is."""
+        task, rows, contest = recheck.task, recheck.rows, recheck.contest
+        self._recheck_s += result.busy_s
+        self._time_s["measuring"] += result.busy_s
+        if all(measurement.samples_ms for measurement in result.measurements):
+            self._recent.append(self.bench.is_disturbed(result))
+            contest.add(result.measurements, self._recent[-1])
+            for entrant, row in enumerate(rows):
+                task.retime(row, contest.samples_ms(entrant), contest.disturbed)
+            if len(rows) > 1:
+                task.proven[rows[1]] = contest.speedup(1)
 
     def _built(self, attempt: Attempt, future: Future[Built]) -> None:
         task, row = attempt.task, attempt.row
@@ -136,7 +208,7 @@ class Job:
         elif built.program is None:
             task.tell(row, None, Result("", (Measurement(Outcome.COMPILE_ERROR, built.message),)))
         elif trial := task.trial(row, built.program):
-            self._pending[self._client.submit(trial)] = Attempt(task, row, built.program)
+            self._pending[self.bench.submit(trial)] = Attempt(task, row, built.program, trial=trial)
 
     def _outcome_of(self, future: Future[Built], attempts: int) -> Built | None:
         """None means try again: a builder that died may have been killed, or had another task."""
@@ -151,62 +223,37 @@ class Job:
                 return Built(None, "the compiler on the host crashed")
             raise Error(f"cannot build: {error!r}") from None
         self._time_s["building"] += built.seconds
+        self._builds_s.append(built.seconds)
         return built
 
     def _measured(self, attempt: Attempt, future: Future[Result]) -> None:
-        task, result = attempt.task, future.result()
-        task.tell(attempt.row, attempt.program, result)
+        task, row, program = attempt.task, attempt.row, attempt.program
+        assert program
+        assert attempt.trial
+        if not (result := task.judged(program, future.result())):
+            self._pending[self.bench.submit(replace(attempt.trial, id=uuid.uuid4().hex))] = attempt
+            return
+        self._recent.append(self.bench.is_disturbed(result))
+        task.tell(row, program, result, self._recent[-1])
         self._time_s["measuring"] += result.busy_s
-        latency_ms = result.measurements[0].latency_ms or math.inf
         # Likely finalists are kept, so that they need not be built again.
-        if attempt.row == task.candidates.default or latency_ms < 1.1 * (task.best_ms or 0):
-            assert attempt.program
-            self._programs[task, attempt.row] = attempt.program
+        if row == task.candidates.default or task.latency_ms(row) < 1.1 * (task.best_ms or 0):
+            self._programs[task, row] = program
 
-    def _finish(self) -> None:
-        entries = {task: task.finalists() for task in self._tasks}
-        for task, rows in entries.items():
-            for row in rows:
-                self._ensure_built(task, row)
-        # With nothing left to build, a board that is this machine is quiet.
-        trials = {self._submit_final(task, rows): task for task, rows in entries.items() if rows}
-        while trials:
-            for future in self._wait(trials, finishing=True):
-                task = trials.pop(future)
-                measured = dict(zip(entries[task], future.result().measurements, strict=True))
-                task.tell_final(self._blame_fairly(task, measured))
-                if not any(m.samples_ms for m in measured.values()) and (rows := task.finalists()):
-                    entries[task] = rows
-                    trials[self._submit_final(task, rows)] = task
-        self._store_sources()
-
-    def _store_sources(self) -> None:
+    def store_sources(self, deadline_s: float = math.inf) -> None:
         """For the report, which cannot build a user's own kernel or template again."""
         listings = {}
-        for task in self._tasks:
-            if (row := task.winner) is None:
+        for task in self.tasks:
+            if not task.conclusion or (row := task.conclusion.row) not in task.done:
                 continue
-            if source := self._programs[task, row].source:
-                task.store_source(source)
-            else:
+            if self.bench.target.device.opencl:
+                task.store_source(self._ensure_built(task, row).source)
+            elif self.clock() < deadline_s:
                 listings[task] = self._builders.call(task.candidates[row].listing)
         for task, future in listings.items():
-            with contextlib.suppress(futures.BrokenExecutor):
-                task.store_source(future.result())
-
-    def _blame_fairly(self, task: Task, measured: dict[int, Measurement]) -> dict[int, Measurement]:
-        """One crash fails a whole trial, so the Programs that failed together are tried alone."""
-        failed = [row for row, m in measured.items() if m.outcome is not Outcome.OK]
-        for row in failed if len(measured) > 1 else ():
-            future = self._submit_final(task, [row])
-            while not self._wait([future], finishing=True):
-                pass
-            measured[row] = future.result().measurements[0]
-        return measured
-
-    def _submit_final(self, task: Task, rows: list[int]) -> Future[Result]:
-        programs = [self._ensure_built(task, row) for row in rows]
-        return self._client.submit(task.final_trial(rows, programs))
+            if self.clock() < deadline_s or not future.cancel():
+                with contextlib.suppress(futures.BrokenExecutor):
+                    task.store_source(future.result())
 
     def _ensure_built(self, task: Task, row: int) -> Program:
         attempts = 0
@@ -219,34 +266,46 @@ class Job:
                 self._programs[task, row] = built.program
         return self._programs[task, row]
 
-    def _wait(self, pending: Any, finishing: bool = False) -> list[Future[Any]]:
-        self._check()
-        self._report(finishing)
+    def wait(self, pending: Collection[Future[Any]], finishing: bool = False) -> list[Future[Any]]:
+        self.bench.check()
+        self.report(finishing)
         done = futures.wait(list(pending), POLL_S, futures.FIRST_COMPLETED).done
         return [future for future in pending if future in done]
 
-    def _report(self, finishing: bool) -> None:
-        tasks, budget, now = self._tasks, self._budget, self._clock()
+    def report(self, finishing: bool) -> None:
+        tasks, budget, now = self.tasks, self.budget, self.clock()
         done, new = sum(len(t.done) for t in tasks), sum(t.new_trials for t in tasks)
         total = min(budget.trials, sum(len(task.candidates) for task in tasks))
-        by_trials = (total - done) * (now - self._started) / new if new else math.inf
+        by_trials = (total - done) * (now - self._searched_from) / new if new else math.inf
         remaining_s = max(0.0, min(by_trials, budget.seconds - now))
-        bests = [task.best_ms * task.weight for task in tasks if task.best_ms]
+        parts = [_standing(task) for task in tasks]
+        # Only the whole model can say how fast a model is.
+        is_known = not tasks[0].place and all(before_ms < math.inf for before_ms, _ in parts)
         self._progress(
             Progress(
                 trials=done,
                 failures=sum(task.failures for task in tasks),
-                best_ms=sum(bests) if len(bests) == len(tasks) else None,
+                best_ms=sum(ms / gain.value for ms, gain in parts) if is_known else None,
                 fraction=1.0 if finishing else min(1.0, max(done / total, now / budget.seconds)),
                 remaining_s=remaining_s if remaining_s < math.inf else None,
                 finishing=finishing,
+                speedup=overall(parts) if is_known and any(t.proven for t in tasks) else None,
+                disturbed=2 * sum(self._recent) > RECENT_TRIALS,
             )
         )
 
     @contextlib.contextmanager
-    def _timed(self, name: str) -> Iterator[None]:
+    def timed(self, name: str) -> Iterator[None]:
         started = time.monotonic()
         try:
             yield
         finally:
             self._time_s[name] += time.monotonic() - started
+
+
+def _standing(task: Task) -> tuple[float, Speedup]:
+    """The default's time, or the best's where the default fails; and the surest gain on it."""
+    before_ms = task.latency_ms(task.candidates.default)
+    if before_ms == math.inf and task.candidates.default in task.done:
+        before_ms = task.best_ms or math.inf
+    return task.weight * before_ms, max([Speedup(), *task.proven.values()], key=lambda x: x.low)

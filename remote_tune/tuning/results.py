@@ -7,6 +7,7 @@ from typing import Any
 from remote_tune.cards import Card, Rows, counted
 from remote_tune.devices.device import Device
 from remote_tune.program.trial import Measurement, Outcome, Sensors
+from remote_tune.records.speedup import Speedup
 from remote_tune.schedules.candidates import Candidate
 from remote_tune.schedules.limits import Target
 from remote_tune.schedules.sums import half_sum, sum_text
@@ -47,6 +48,16 @@ def device_fields(device: Device) -> dict[str, Any]:
 def target_text(target: Target) -> str:
     threads = f", {counted(target.threads, 'thread')}" if target.device.cpu else ""
     return f"{target.device.label}, {target.device.kind}{threads}"
+
+
+def disturbance_rows(trials: int, speedup: Speedup | None) -> Rows:
+    """For how many trials were disturbed, and a final measurement."""
+    what = [counted(trials, "trial")] * bool(trials)
+    what += ["the final measurement"] * bool(speedup and speedup.disturbed)
+    cure = "the same command, on a quiet board, times the best again"
+    return [
+        ("disturbed", f"the board was busy or slowed during {' and '.join(what)}; {cure}")
+    ] * bool(what)
 
 
 @dataclass(frozen=True)
@@ -97,6 +108,8 @@ class TuneResult(Card):
     wall_s: float
     curve: tuple[tuple[float, float], ...]  # seconds since the start, and the best ms until then
     time_s: dict[str, float]  # where the whole job's time went; building and measuring overlap
+    speedup: Speedup | None = None  # over the default, from the final measurement
+    disturbed: int = 0  # trials that other work or throttling slowed
 
     @property
     def simulated(self) -> bool:
@@ -120,6 +133,8 @@ class TuneResult(Card):
             "best_ms": figure(self.best_ms),
             "gflops": figure(self.gflops),
             "confirmed": self.confirmed,
+            "speedup": self.speedup and self.speedup.to_json(),
+            "disturbed": self.disturbed,
             "template": winner and winner.template.name,
             "config": winner and winner.config,
             "schedule": winner and winner.describe(),
@@ -132,8 +147,8 @@ class TuneResult(Card):
 
     def card(self) -> tuple[str, Rows]:
         best = _timing_text(self.workload, self.best_ms)
-        if self.best_ms and self.default_ms:
-            best += f", {self.default_ms / self.best_ms:.2f} times the default's speed"
+        if self.speedup:
+            best += f", {self.speedup.text()}"
         counts = ", ".join(f"{count} {outcome}" for outcome, count in self.outcomes.items())
         rows = [
             ("device", target_text(self.target)),
@@ -143,6 +158,7 @@ class TuneResult(Card):
             *([("schedule", self.winner.describe())] if self.winner else []),
             ("trials", f"{self.trials} ({self.new_trials} new) in {self.wall_s:.0f} s: {counts}"),
             *[("", f"{self.throttled} were timed on a throttled board")] * bool(self.throttled),
+            *disturbance_rows(self.disturbed, self.speedup),
             *_failure_rows(self.failures),
             *(("note", note) for note in self.notes),
         ]

@@ -1,29 +1,34 @@
-"""The tuning of one workload: its search, its case and its records, kept in step."""
+"""The tuning of one workload: its search, its test data and its records, kept in step."""
 
 import dataclasses
 import math
+import statistics
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
+from remote_tune.errors import UnreachableError
 from remote_tune.program.program import Program
 from remote_tune.program.trial import Measurement, Outcome, Result, Timing, Trial
 from remote_tune.protocol import wire
 from remote_tune.protocol.blobs import digest_of
 from remote_tune.records import history
-from remote_tune.records.entries import Record
+from remote_tune.records.entries import Key, Record, key_of
+from remote_tune.records.speedup import Speedup
 from remote_tune.records.store import Records
 from remote_tune.schedules.candidates import Candidate, Candidates
 from remote_tune.search.strategy import Search
 from remote_tune.tuning import watchdog
 from remote_tune.tuning.client import TrackerClient
-from remote_tune.tuning.data import CAREFUL, TestData, run_limit_s
+from remote_tune.tuning.data import TestData, run_limit_s
 from remote_tune.tuning.default_reference import DefaultAsReference
 from remote_tune.tuning.results import Failure, TuneResult
 
 FINALISTS = 4
-LOSER_FACTOR = 3.0
-CLEAR_GAIN = 0.95
+LOSER_FACTOR = 1.5  # times the best; a slower candidate is not timed again
+DOUBTED = 8  # of the fastest trials, those that were disturbed are timed again
+CLEAR_GAIN, SOME_GAIN = 0.95, 0.99
 REGROUPINGS = 3  # other work-group sizes to try for a kernel that is clearly the best so far
 MAX_HANGS = 2  # of one kernel, before its other work-group sizes are given up
 WARM_START_AT = (1, 12)  # trials; in a list, the neighbours have learnt more by the second
@@ -31,6 +36,25 @@ WARM_START_AT = (1, 12)  # trials; in a list, the neighbours have learnt more by
 
 def program_digest(program: Program) -> str:
     return digest_of(wire.dumps(program))
+
+
+@dataclass(frozen=True)
+class Place:
+    """One use of a workload inside a model."""
+
+    time_ms: float  # with its default
+    floor_ms: float  # at the device's peak; 0 if that is not known
+    cold_bytes: int  # what the rest of the model pushes through the caches between two uses
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    """Fresh timings, taken in turns."""
+
+    row: int
+    samples_ms: tuple[float, ...]
+    default_samples_ms: tuple[float, ...]
+    speedup: Speedup | None  # over the default, if that works
 
 
 class Task:
@@ -51,24 +75,28 @@ class Task:
         self._timeout_s = timeout_s or run_limit_s(workload.flops)
         self._study = records.study(str(workload), target.device, target.threads)
         records.set_bounds(self._study, *candidates.bounds)
+        self.place: Place | None = None
+        self.done: dict[int, Record] = {}
+        self.proven: dict[int, Speedup] = {}  # by a second timing, in turns with the default
+        self.conclusion: Conclusion | None = None
+        self.in_flight = self.new_trials = self.failures = self.trials_since_gain = 0
+        self.curve: list[tuple[float, float]] = []
+        self._by_program: dict[str, Record | None] = {}
+        self._rechecked: set[int] = set()
+        self._asked, self._runs_whole = 0, False
         self._search = Search(
             candidates.features(), len(candidates.knob_names), seed, candidates.prior
         )
         self._search.suggest([candidates.default])
-        self.done: dict[int, Record] = {}
-        self.in_flight = 0
-        self.new_trials = 0
-        self.failures = 0
-        self.curve: list[tuple[float, float]] = []
-        self._by_program: dict[str, Record | None] = {}
-        self._asked = 0
-        self._runs_whole = False
-        self._final: dict[int, Measurement] = {}
         for record in records.trials(self._study):
             row = candidates.find(record.template, record.revision, record.config)
             if row is not None:
                 self._learn(row, record)
-        self.curve = self.curve[-1:]
+        self._begin_curve()
+
+    def put_in(self, place: Place) -> None:
+        self.place = place
+        self._begin_curve()
 
     @property
     def count(self) -> int:
@@ -84,19 +112,20 @@ class Task:
 
     @property
     def only_failed(self) -> bool:
-        return bool(self.done) and self.best_ms is None
+        return 0 < self.failures == len(self.done)
 
-    @property
-    def winner(self) -> int | None:
-        """Of the final measurement."""
-        return _fastest(self._final)
-
-    @property
-    def expected_gain(self) -> float:
-        """A guess at the time that one more trial would save. Gains shrink as trials add up."""
-        if not self.count:
+    def latency_ms(self, row: int) -> float:
+        """Infinite unless it is right. Other work only slows a run, so then the fastest counts."""
+        if not (record := self.done.get(row)) or not (samples := record.measurement.samples_ms):
             return math.inf
-        return self.weight * (self.best_ms or 0.0) / (self.count + 4) ** 2
+        return min(samples) if record.disturbed else statistics.median(samples)
+
+    def key(self, row: int) -> Key:
+        candidate = self.candidates[row]
+        return key_of(candidate.template.name, candidate.template.revision, candidate.config)
+
+    def as_launched(self, row: int) -> Candidate:
+        return self.candidates[row].held_to(self.done[row].group_limit if row in self.done else 0)
 
     def ask(self) -> int:
         if self._asked in WARM_START_AT:
@@ -119,11 +148,30 @@ class Task:
                 self._search.tell(row, twin.measurement.latency_ms)
             return None
         self._by_program[digest] = None
-        self._runs_whole |= watchdog.runs_whole(program)
-        timing = Timing(cutoff_ms=LOSER_FACTOR * (self.best_ms or 0.0), run_limit_s=self._timeout_s)
-        return self._test_data.trial([program], timing, self._error_growth([row]))
+        # The default's own time is what every gain is measured from.
+        cutoff_ms = LOSER_FACTOR * (self.best_ms or 0.0) * (row != self.candidates.default)
+        trial = self.trial_in_turns([row], [program], Timing(cutoff_ms=cutoff_ms))
+        return dataclasses.replace(trial, fetch=self._test_data.compared)
 
-    def tell(self, row: int, program: Program | None, result: Result) -> None:
+    def trial_in_turns(
+        self, rows: Sequence[int], programs: Sequence[Program], timing: Timing
+    ) -> Trial:
+        self._runs_whole |= any(map(watchdog.runs_whole, programs))
+        timing = dataclasses.replace(
+            timing, run_limit_s=self._timeout_s, cold_bytes=self._cold_bytes
+        )
+        return self._test_data.trial(programs, timing, self._error_growth(rows))
+
+    def judged(self, program: Program, result: Result) -> Result | None:
+        """After the user's own comparisons. None if the tracker has lost the outputs."""
+        try:
+            return self._test_data.judged(result, self._test_data.outputs(program, result))
+        except UnreachableError:
+            return None
+
+    def tell(
+        self, row: int, program: Program | None, result: Result, disturbed: bool = False
+    ) -> None:
         candidate, (measurement,) = self.candidates[row], result.measurements
         limit = _group_limit(program, measurement, self.candidates.limits.legal_group)
         group = self.candidates.extent(row, "group")
@@ -140,6 +188,8 @@ class Task:
             result.sensors,
             group,
             self.candidates.extent(row, "outputs"),
+            disturbed=disturbed and bool(measurement.samples_ms),
+            cold=bool(self._cold_bytes),
         )
         self._records.add(self._study, record)
         self.in_flight -= 1
@@ -149,54 +199,93 @@ class Task:
             self._search.suggest(self.candidates.regrouped(row, REGROUPINGS))
         self._learn(row, record)
 
-    def finalists(self) -> list[int]:
-        """The best few, with the default if it works."""
-        rows = {record.key: row for row, record in self.done.items()}
-        ranked = (rows[r.key] for r in self._records.ranked(self._study) if r.key in rows)
-        best = [row for row in dict.fromkeys(ranked) if self.done[row].measurement.samples_ms]
-        default = self.candidates.default
-        return list(dict.fromkeys([*best[:FINALISTS], *[default] * (default in best)]))
+    def unproven(self) -> int | None:
+        """The best so far, if it looks clearly better than all that was timed twice."""
+        ranked, default = self._ranked(), self.candidates.default
+        if self.place or not ranked or self.latency_ms(default) == math.inf:
+            return None
+        sure_ms = min(map(self.latency_ms, (default, *self.proven)))
+        is_new = self.latency_ms(ranked[0]) < CLEAR_GAIN * sure_ms
+        return ranked[0] if is_new and ranked[0] not in self._rechecked else None
 
-    def final_trial(self, rows: Sequence[int], programs: Sequence[Program]) -> Trial:
-        self._runs_whole |= any(map(watchdog.runs_whole, programs))
-        slow = (self.best_ms or 0.0) > 100
-        timing = dataclasses.replace(
-            CAREFUL, min_samples=3 if slow else CAREFUL.min_samples, run_limit_s=self._timeout_s
+    def doubtful(self) -> int | None:
+        """One that was disturbed, and might be the best."""
+        rows = (row for row in self._ranked()[:DOUBTED] if row not in self._rechecked)
+        return next((row for row in rows if self.done[row].disturbed), None)
+
+    def recheck(self, row: int) -> list[int]:
+        """The rows to time it with: itself, after the default if that works."""
+        self._rechecked.add(row)
+        return self._after_default([row])
+
+    def retime(self, row: int, samples_ms: tuple[float, ...], disturbed: bool) -> None:
+        """A disturbed timing never replaces a clean one."""
+        old = self.done[row]
+        if not old.measurement.samples_ms or disturbed > old.disturbed:
+            return
+        self.done[row] = dataclasses.replace(
+            old,
+            measurement=dataclasses.replace(old.measurement, samples_ms=samples_ms),
+            sensors=dataclasses.replace(old.sensors, throttled=old.sensors.throttled and disturbed),
+            disturbed=disturbed,
+            cold=bool(self._cold_bytes),
         )
-        return self._test_data.trial(programs, timing, self._error_growth(rows))
+        self._records.retime(self._study, self.done[row])
+        self._search.tell(row, self.latency_ms(row))
+        self._mend_curve()
 
-    def tell_final(self, measured: dict[int, Measurement]) -> None:
-        for row, measurement in measured.items():
-            if measurement.outcome is not Outcome.OK:
-                self._records.disqualify(self._study, self.done[row], measurement)
-                self.done[row] = dataclasses.replace(self.done[row], measurement=measurement)
-        self._final = {row: m for row, m in measured.items() if m.samples_ms}
-        if (best := self.winner) is not None:
-            default = self._final.get(self.candidates.default)
-            samples = self._final[best].samples_ms, default.samples_ms if default else ()
+    def disqualify(self, row: int, failure: Measurement) -> None:
+        self._records.disqualify(self._study, self.done[row], failure)
+        self.done[row] = dataclasses.replace(self.done[row], measurement=failure)
+        self.failures += 1
+        self.proven.pop(row, None)
+        self._mend_curve()
+
+    def shortlist(self) -> list[int]:
+        """Best first, with an early place for the best of another algorithm, such as Winograd.
+
+        Timings with warm and with cold weights cannot be ranked together, so each has its best.
+        """
+        ranked = self._ranked()
+        name = self.done[ranked[0]].template if ranked else ""
+        near = (r for r in ranked if self.latency_ms(r) < LOSER_FACTOR * (self.best_ms or 0.0))
+        rival = [row for row in near if self.done[row].template != name][:1]
+        rows = {record.key: row for row, record in self.done.items()}
+        won = self._records.winner(self._study)
+        last = [rows[won.record.key]] if won and won.record.key in rows else []
+        order = [*ranked[:1], *last, *rival, *self._ranked(alike=False)[:1], *ranked[1:]]
+        return [row for row in dict.fromkeys(order) if self.latency_ms(row) < math.inf]
+
+    def finalists(self) -> list[int]:
+        """The best few, after the default if that works."""
+        return self._after_default(self.shortlist()[:FINALISTS])
+
+    def conclude(self, conclusion: Conclusion) -> None:
+        self.conclusion, row = conclusion, conclusion.row
+        if row in self.done:
+            samples = conclusion.samples_ms, conclusion.default_samples_ms
+            words = self.as_launched(row).describe()
             self._records.set_winner(
-                self._study, self.done[best], *samples, self._as_launched(best).describe()
+                self._study, self.done[row], *samples, words, conclusion.speedup
             )
 
     def store_source(self, source: str) -> None:
         self._records.set_source(self._study, source)
 
-    def result(self, time_s: dict[str, float]) -> TuneResult:
-        measured = self._final or {row: record.measurement for row, record in self.done.items()}
-        best, default = _fastest(measured), measured.get(self.candidates.default)
-        winner = None if best is None else self._as_launched(best)
+    def result(self, time_s: dict[str, float], more_notes: Sequence[str] = ()) -> TuneResult:
+        best, best_ms, default_ms = self._standing()
         failures = [
             Failure(self.candidates[row], record.measurement.outcome, record.measurement.message)
             for row, record in self.done.items()
             if record.measurement.outcome is not Outcome.OK
         ]
-        notes = list(self._by_default.notes)
-        if best is not None and (limit := self.done[best].group_limit):
+        notes = [*self._by_default.notes, *more_notes]
+        if best in self.done and (limit := self.done[best].group_limit):
             notes.append(f"the driver allows this kernel work-groups of at most {limit}")
         if best is not None and self._runs_whole:
             device = self.candidates.target.device
             slowest_ms = max(r.measurement.latency_ms or 0.0 for r in self.done.values())
-            of_best = watchdog.warnings(device, measured[best].latency_ms, "the best")
+            of_best = watchdog.warnings(device, best_ms, "the best")
             notes += of_best or watchdog.warnings(device, slowest_ms, "the slowest trial")
         return TuneResult(
             workload=self.candidates.workload,
@@ -206,15 +295,53 @@ class Task:
             outcomes=dict(Counter(r.measurement.outcome for r in self.done.values()).most_common()),
             failures=tuple(failures),
             notes=tuple(notes),
-            default_ms=default.latency_ms if default else None,
-            best_ms=None if best is None else measured[best].latency_ms,
-            winner=winner,
-            confirmed=bool(self._final),
+            default_ms=default_ms,
+            best_ms=best_ms,
+            winner=None if best is None else self.as_launched(best),
+            confirmed=bool(self.conclusion),
             throttled=sum(record.sensors.throttled for record in self.done.values()),
             wall_s=self._clock(),
             curve=tuple(self.curve),
             time_s=time_s,
+            speedup=self.conclusion.speedup if self.conclusion else None,
+            disturbed=sum(record.disturbed for record in self.done.values()),
         )
+
+    def _standing(self) -> tuple[int | None, float | None, float | None]:
+        """The best row, its time and the default's."""
+        if final := self.conclusion:
+            before = final.default_samples_ms
+            default_ms = statistics.median(before) if before else None
+            return final.row, statistics.median(final.samples_ms), default_ms
+        best = next(iter(self._ranked() or self._ranked(alike=False)), None)
+        default_ms = self.latency_ms(self.candidates.default)
+        best_ms = None if best is None else self.latency_ms(best)
+        return best, best_ms, default_ms if default_ms < math.inf else None
+
+    @property
+    def _cold_bytes(self) -> int:
+        return self.place.cold_bytes if self.place else 0
+
+    def _ranked(self, alike: bool = True) -> list[int]:
+        """The right ones that were timed as this job times them; or the others."""
+        cold = bool(self._cold_bytes) == alike
+        rows = (row for row, r in self.done.items() if r.measurement.samples_ms and r.cold == cold)
+        return sorted(rows, key=self.latency_ms)
+
+    def _after_default(self, rows: Sequence[int]) -> list[int]:
+        default = self.candidates.default
+        return list(dict.fromkeys([*[default] * (self.latency_ms(default) < math.inf), *rows]))
+
+    def _begin_curve(self) -> None:
+        self.curve = []
+        self._mend_curve()
+
+    def _mend_curve(self) -> None:
+        """A time that a second timing did not bear out was never reached."""
+        best_ms = min(map(self.latency_ms, self._ranked()), default=math.inf)
+        self.curve = [point for point in self.curve if point[1] >= best_ms]
+        if best_ms < (self.best_ms or math.inf):
+            self.curve.append((self._clock(), best_ms))
 
     @cached_property
     def _test_data(self) -> TestData:
@@ -223,9 +350,6 @@ class Task:
         expected = workload.reference(inputs) | self._by_default.expected
         return TestData(self._client, self.candidates.target, inputs, expected)
 
-    def _as_launched(self, row: int) -> Candidate:
-        return self.candidates[row].held_to(self.done[row].group_limit)
-
     def _error_growth(self, rows: Sequence[int]) -> float:
         return max(
             c.template.error_growth(c.config) for c in map(self.candidates.__getitem__, rows)
@@ -233,10 +357,13 @@ class Task:
 
     def _learn(self, row: int, record: Record) -> None:
         self.done[row] = self._by_program[record.program] = record
-        latency_ms = record.measurement.latency_ms
+        latency_ms, best_ms = self.latency_ms(row), self.best_ms or math.inf
         self._search.tell(row, latency_ms)
-        self.failures += latency_ms is None
-        if latency_ms and latency_ms < (self.best_ms or math.inf):
+        self.failures += latency_ms == math.inf
+        self.trials_since_gain = (
+            0 if latency_ms < SOME_GAIN * best_ms else self.trials_since_gain + 1
+        )
+        if latency_ms < best_ms:
             self.curve.append((self._clock(), latency_ms))
         if record.group_limit:
             too_large = self.candidates.column("group") > record.group_limit
@@ -250,11 +377,6 @@ class Task:
             refused = record.measurement.not_launched
             if seen[outcome] >= enough and not (seen[Outcome.OK] or refused):
                 self._search.forbid(same)
-
-
-def _fastest(measured: dict[int, Measurement]) -> int | None:
-    timed = {row: m.latency_ms for row, m in measured.items() if m.latency_ms}
-    return min(timed, key=timed.__getitem__, default=None)
 
 
 def _group_limit(program: Program | None, measurement: Measurement, legal: int) -> int:

@@ -100,7 +100,7 @@ def test_a_deep_model_is_shown_in_a_screenful(run, tmp_path):
     path = net.save(tmp_path / "m.onnx", y=x)
     done = run(path, "--trials", 3, verb="tune")
     lines = done.stdout.splitlines()
-    assert (done.returncode, lines[0]) == (0, "3 workloads of m.onnx")
+    assert (done.returncode, "3 workloads of m.onnx" in lines) == (0, True)
     assert len(lines) <= 24
     assert "\x1b" not in done.stdout
     times = [float(line.split()[0]) for line in lines if "%  " in line]

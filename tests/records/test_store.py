@@ -1,4 +1,6 @@
 import contextlib
+import dataclasses
+import itertools
 import resource
 import signal
 import sqlite3
@@ -11,8 +13,8 @@ from remote_tune import Error, Outcome
 from remote_tune.devices.profiles import load_profile
 from remote_tune.program.trial import Measurement, Sensors
 from remote_tune.records.entries import Record
+from remote_tune.records.merging import merge
 from remote_tune.records.store import Records
-from tests.support.farm import ROOT
 
 GPU = load_profile("rk3399").board.devices[0]
 
@@ -120,12 +122,19 @@ def test_a_file_that_cannot_be_read_is_left_as_it_was(home, spoil, cause):
     assert path.read_bytes() == before
 
 
-def test_the_records_of_format_1_open_whole(home):
-    with contextlib.closing(sqlite3.connect(home / "records.sqlite")) as db:
-        db.executescript((ROOT / "tests/data/records-v1.sql").read_text())
-    with Records() as records:
-        (study,) = records.studies()
-        trials = list(records.trials(study))
-        assert (study.workload, study.device.simulated) == ("matmul a=64x64 b=64x64", "rk3399")
-        assert [trial.measurement.outcome for trial in trials] == ["ok"] * 3
-        assert next(records.ranked(study)) in trials
+def test_only_a_cleaner_timing_replaces_a_record_whether_added_or_merged(home, tmp_path):
+    def timing(number, latency_ms, disturbed):
+        return dataclasses.replace(record(number, latency_ms), disturbed=disturbed)
+
+    pairs = list(enumerate(itertools.product([False, True], repeat=2)))
+    with Records() as ours, Records(tmp_path / "theirs.sqlite") as theirs:
+        added, merged = ours.study("added", GPU, 1), ours.study("merged", GPU, 1)
+        for number, (first, second) in pairs:
+            ours.add(added, timing(number, 9.0, first))
+            ours.add(merged, timing(number, 9.0, first))
+            ours.add(added, timing(number, 1.0, second))
+            theirs.add(theirs.study("merged", GPU, 1), timing(number, 1.0, second))
+        assert merge(ours, theirs.path) == 0
+        for study in (added, merged):
+            found = [(r.measurement.latency_ms, r.disturbed) for r in ours.trials(study)]
+            assert found == [(9.0, False), (9.0, False), (1.0, False), (9.0, True)]

@@ -9,6 +9,7 @@ from remote_tune.errors import UsageError
 from remote_tune.program.program import Buffer
 from remote_tune.workloads.arrays import checked_arrays
 from remote_tune.workloads.base import Array, Expected, Workload, largest
+from remote_tune.workloads.custom.comparisons import Compare, Compared
 
 Reference = Callable[..., Any]
 
@@ -18,6 +19,8 @@ RTOL = {"float16": 1e-2, "float32": 1e-4, "float64": 1e-10}  # whole numbers mus
 def expect(workload: Workload, buffer: Buffer, values: Any) -> Expected:
     """An answer may be more precise than its buffer."""
     array = np.asarray(values)
+    if compare := getattr(workload, "comparisons", {}).get(buffer.name):
+        return _compared(workload, buffer, array, compare)
     if array.dtype.kind in ("biuf" if buffer.dtype in RTOL else "biu"):
         with np.errstate(over="ignore"):
             array = array.astype(buffer.dtype, copy=False)
@@ -27,10 +30,21 @@ def expect(workload: Workload, buffer: Buffer, values: Any) -> Expected:
         raise UsageError(f"the expected {error}") from None
     if not np.isfinite(array).any():
         raise UsageError(f"the expected {buffer.name} has no finite value to check against")
+    return Expected(array, *_tolerances(workload, buffer, array))
+
+
+def _compared(workload: Workload, buffer: Buffer, array: Array, compare: Compare) -> Compared:
+    if array.dtype.kind not in "biuf" or not np.isfinite(array).any():
+        raise UsageError(f"the expected {buffer.name} has no finite value to check against")
+    terms = np.atleast_1d(np.nansum(np.abs(array), dtype=float)) if compare == "sum" else array
+    return Compared(array, *_tolerances(workload, buffer, terms), compare)
+
+
+def _tolerances(workload: Workload, buffer: Buffer, array: Array) -> tuple[float, float]:
     usual = RTOL.get(buffer.dtype, 0.0)
     # A sum that cancels to almost nothing still has the error of its larger terms.
     atol = usual / 10 * largest(array) if workload.atol is None else workload.atol
-    return Expected(array, atol, usual if workload.rtol is None else workload.rtol)
+    return atol, usual if workload.rtol is None else workload.rtol
 
 
 def ask(

@@ -11,6 +11,7 @@ from remote_tune.errors import UsageError
 from remote_tune.program.program import Buffer, Role
 from remote_tune.workloads.arrays import checked_arrays
 from remote_tune.workloads.base import Array, check_size
+from remote_tune.workloads.custom.comparisons import Compare, checked_compare
 from remote_tune.workloads.custom.expressions import Expression
 from remote_tune.workloads.parsing import suggest
 
@@ -37,7 +38,8 @@ class Argument:
 
     A buffer starts as `data`, or filled with `fill`, or at random. An `output` with neither
     starts as NaN, and one with either is changed in place. `value` and a `local` shape may be
-    expressions.
+    expressions. `compare` is "sum", "min", "max", "sorted" or a function, for an output whose
+    elements depend on the parameters.
     """
 
     dtype: Any = None
@@ -49,6 +51,7 @@ class Argument:
     in_place: bool = False
     expected: Any = None
     local: bool = False
+    compare: Compare | None = None
 
 
 def listed(value: Any) -> list[Any]:
@@ -87,6 +90,12 @@ class Slot:
             raise UsageError(f"{self._key}: shape should have 1 to {MAX_AXES} sizes")
         self.shape = [Expression(f"{self._key}: shape", side, known) for side in sides]
         self.expected = argument.expected
+        self.compare = checked_compare(self._key, argument.compare)
+        if isinstance(self.compare, str) and self.role is Role.OUTPUT and self.dtype[0] != "f":
+            raise UsageError(
+                f"{self._key} has compare and whole numbers, so it needs a fill, such as 0, "
+                "for the elements that a configuration leaves unwritten"
+            )
         self.contents: Array | None = None
         if self.is_tensor:
             self._check_tensor()
@@ -120,8 +129,9 @@ class Slot:
             raise UsageError(f"{self._key} has both file and fill: keep one")
         if argument.in_place or (argument.output and ("file" in given or "fill" in given)):
             return Role.INOUT
-        if "expected" in given and not argument.output:
-            raise UsageError(f"{self._key} has expected, so it needs output = true")
+        for key in ("expected", "compare"):
+            if key in given and not argument.output:
+                raise UsageError(f"{self._key} has {key}, so it needs output = true")
         return Role.OUTPUT if argument.output else Role.INPUT
 
     def _dtype(self, given: Any, data: Array | None) -> str:

@@ -14,6 +14,7 @@ from remote_tune.program.program import Buffer
 from remote_tune.workloads.base import Array, Expected, Workload
 from remote_tune.workloads.custom.answers import Reference, ask, expect
 from remote_tune.workloads.custom.arguments import Slot, as_argument, listed
+from remote_tune.workloads.custom.comparisons import identity
 from remote_tune.workloads.custom.expressions import Expression
 
 MAX_PARAMETERS = 32
@@ -81,6 +82,7 @@ class OpenCLKernel(Workload):
             if value is not None and not (isinstance(value, int | float) and 0 <= value < math.inf):
                 raise UsageError(f"{key} should be a number, at least 0")
         self.atol, self.rtol, self._function = atol, rtol, reference
+        self.comparisons = {slot.name: slot.compare for slot in self.slots if slot.compare}
         self._expected = {
             slot.name: expect(self, slot.buffer({}), slot.expected)
             for slot in self.slots
@@ -124,6 +126,7 @@ class OpenCLKernel(Workload):
             *(self.global_size, self.local_size, self.slots, sorted(self.parameters)),
             *(self.atol, self.rtol),
         ]
+        facts += [(name, identity(compare)) for name, compare in self.comparisons.items()]
         if self.unreferenced:  # these two decide which configuration is the reference
             facts += [[values[0] for values in self.parameters.values()], self.restrictions]
         digest = hashlib.sha256(repr(facts).encode())

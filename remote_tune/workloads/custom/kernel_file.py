@@ -17,7 +17,7 @@ KEYS = ("source", "kernel", "global", "local", "restrictions", "atol", "rtol")
 TABLES = ("parameters", "arguments")
 ARGUMENT_KEYS = (
     *("name", "dtype", "shape", "value", "file", "fill"),
-    *("output", "in_place", "expected", "local"),
+    *("output", "in_place", "expected", "compare", "local"),
 )
 INCLUDE = re.compile(r'\s*#\s*include\s*"([^"\0]+)"')
 MAX_INCLUDES = 200
