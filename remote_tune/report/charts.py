@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from remote_tune.records.entries import ModelRun, Record, Study, Winner
+from remote_tune.records.entries import LayerGain, ModelRun, Record, Study, Winner
 from remote_tune.report.summaries import Summary, config_text, estimate
 
 MAX_POINTS = 600
@@ -31,8 +31,11 @@ class Chart:
 def charts_for(summary: Summary, trials: Sequence[Record]) -> list[Chart]:
     timed = [(n, r, ms) for n, r in enumerate(trials) if (ms := r.measurement.latency_ms)]
     seconds = _tuning_seconds(trials)
+    gains = summary.choice.layers if summary.choice else ()
     charts = [
-        _layers(summary.model_run) if summary.model_run else None,
+        _before_and_after(gains) if gains else None,
+        _against_peak(gains),
+        _layers(summary.model_run) if summary.model_run and not gains else None,
         _progress(timed, seconds) if timed else None,
         _comparison(summary.winner) if summary.winner else None,
         _geometry(summary.study, timed, summary.best),
@@ -88,16 +91,17 @@ def _tuning_seconds(trials: Sequence[Record]) -> list[float]:
 
 def _progress(timed: Sequence[tuple[int, Record, float]], seconds: Sequence[float]) -> Chart:
     steps: list[tuple[float, float]] = []
-    for number, _, latency_ms in timed:
+    for number, _, latency_ms in [x for x in timed if not x[1].disturbed] or timed:
         if not steps or latency_ms < steps[-1][1]:
             steps.append((seconds[number], latency_ms))
     steps, shown = [*_spread(steps), (seconds[-1], steps[-1][1])], _spread(timed)
+    colours = [ORANGE if record.disturbed else GREY for _, record, _ in shown]
     dots = {
         "x": [seconds[number] for number, _, _ in shown],
         "y": [latency_ms for _, _, latency_ms in shown],
         "text": [_text(config_text(record.config)).replace(", ", "<br>") for _, record, _ in shown],
         "mode": "markers",
-        "marker": {"color": GREY, "size": 5, "opacity": 0.7},
+        "marker": {"color": colours, "size": 5, "opacity": 0.7},
         "hovertemplate": "%{y:.4g} ms<br>%{text}<extra></extra>",
     }
     line = {
@@ -109,7 +113,8 @@ def _progress(timed: Sequence[tuple[int, Record, float]], seconds: Sequence[floa
     }
     which = "each right trial" if len(shown) == len(timed) else f"{len(shown)} of the right trials"
     figure = _figure([dots, line], _axis("seconds of tuning"), _axis("ms", type="log"))
-    return Chart("Best latency over time", f"The dots are {which}.", figure)
+    doubt = " The orange ones were disturbed." * (ORANGE in colours)
+    return Chart("Best latency over time", f"The dots are {which}.{doubt}", figure)
 
 
 def _comparison(winner: Winner) -> Chart:
@@ -234,27 +239,71 @@ def _sensors(trials: Sequence[Record], seconds: Sequence[float]) -> Chart | None
     )
 
 
-def _layers(run: ModelRun) -> Chart:
-    slowest = sorted(enumerate(run.layers, 1), key=lambda item: -item[1][1])[:MAX_LAYERS]
-    shown = sorted(slowest)
+def _slowest(times_ms: Sequence[float]) -> tuple[list[int], str]:
+    """Their places, in the order in which they run; and a remark if some were left out."""
+    places = sorted(sorted(range(len(times_ms)), key=lambda n: -times_ms[n])[:MAX_LAYERS])
+    remark = f" These are the {len(places)} slowest of {len(times_ms)}."
+    return places, remark * (len(places) < len(times_ms))
+
+
+def _bars(
+    names: dict[int, str], series: Sequence[tuple[str, str, Sequence[Any]]], x: Json, mode: str
+) -> Json:
+    """A row for each layer. A series is a name, a colour, and a value or None for each row."""
     traces = [
         {
             "type": "bar",
             "orientation": "h",
-            "name": kind,
-            "x": [ms for _, (_, ms, how) in shown if how == kind],
-            "y": [place for place, (_, (_, _, how)) in enumerate(shown) if how == kind],
+            "name": name,
+            "x": [value for value in values if value is not None],
+            "y": [row for row, value in enumerate(values) if value is not None],
             "marker": {"color": colour},
-            "width": 0.7,
-            "hovertemplate": "%{x:.4g} ms<extra></extra>",
+            "width": 0.7 if mode == "overlay" else 0.4,
+            "hovertemplate": f"{name}: %{{x:.4g}}<extra></extra>",
         }
+        for name, colour, values in series
+    ]
+    labels = [_text(f"{place + 1}. {name[:110]}") for place, name in names.items()]
+    y = _axis("", tickvals=list(range(len(names))), ticktext=labels, autorange="reversed")
+    return _figure(traces, x, y, barmode=mode, showlegend=True, height=110 + 20 * len(names))
+
+
+def _layers(run: ModelRun) -> Chart:
+    places, remark = _slowest([ms for _, ms, _ in run.layers])
+    shown = [run.layers[place] for place in places]
+    series = [
+        (kind, colour, [ms if how == kind else None for _, ms, how in shown])
         for kind, colour in (("tuned", BLUE), ("default", ORANGE), ("generic", GREY))
     ]
-    labels = [_text(f"{number}. {name[:110]}") for number, (name, _, _) in shown]
-    y = _axis("", tickvals=list(range(len(shown))), ticktext=labels, autorange="reversed")
-    figure = _figure(traces, _axis("ms"), y, barmode="overlay", showlegend=True)
-    figure["layout"]["height"] = 110 + 20 * len(shown)
-    some = f" These are the {len(shown)} slowest of {len(run.layers)}." * (
-        len(run.layers) > len(shown)
+    figure = _bars({n: run.layers[n][0] for n in places}, series, _axis("ms"), "overlay")
+    return Chart("Time by layer", f"Each layer was timed inside the model.{remark}", figure, True)
+
+
+def _before_and_after(layers: Sequence[LayerGain]) -> Chart:
+    places, remark = _slowest([max(x.before_ms or 0.0, x.after_ms) for x in layers])
+    series = [
+        ("default", GREY, [layers[n].before_ms for n in places]),
+        ("tuned", BLUE, [layers[n].after_ms for n in places]),
+    ]
+    figure = _bars({n: layers[n].layer for n in places}, series, _axis("ms"), "group")
+    caption = f"Each layer was timed inside the two models, which took turns.{remark}"
+    return Chart("Time by layer, before and after", caption, figure, True)
+
+
+def _against_peak(layers: Sequence[LayerGain]) -> Chart | None:
+    places, _ = _slowest([max(x.before_ms or 0.0, x.after_ms) for x in layers])
+    if not (places := [n for n in places if layers[n].arithmetic or layers[n].memory]):
+        return None
+    series = [
+        ("arithmetic", GREEN, [100 * layers[n].arithmetic or None for n in places]),
+        ("memory", ORANGE, [100 * layers[n].memory for n in places]),
+    ]
+    x = _axis("% of the measured peak", rangemode="tozero")
+    figure = _bars({n: layers[n].layer for n in places}, series, x, "group")
+    line = {"x0": 100, "x1": 100, "y0": 0, "y1": 1, "yref": "paper", "line": {"dash": "dot"}}
+    figure["layout"]["shapes"] = [{"type": "line", **line}]
+    caption = (
+        "A layer with either bar near 100% has little left to gain. Winograd, which skips "
+        "multiplications, and tensors in a cache can pass it. An int8 layer has only a memory bar."
     )
-    return Chart("Time by layer", f"Each layer was timed alone.{some}", figure, wide=True)
+    return Chart("Each layer against the board's peak", caption, figure, True)

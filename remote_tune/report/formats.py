@@ -26,7 +26,7 @@ INVALIDITY = {
 COLUMNS = (
     *("study", "workload", "device", "kind", "simulated", "timed_on", "threads"),
     *("template", "revision", "outcome", "latency_ms", "message", "board"),
-    *("clock_mhz", "governor", "temperature_c", "throttled", "recorded_at"),
+    *("clock_mhz", "governor", "temperature_c", "throttled", "recorded_at", "disturbed", "cold"),
 )
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -51,6 +51,8 @@ def trial_fields(record: Record) -> dict[str, Any]:
         "board": record.board,
         **{name: value or None for name, value in vars(record.sensors).items()},
         "throttled": record.sensors.throttled,
+        "disturbed": record.disturbed,
+        "cold": record.cold,
         "recorded_at": _timestamp(record),
     }
 

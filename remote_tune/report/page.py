@@ -16,7 +16,7 @@ from remote_tune.program.trial import Outcome
 from remote_tune.records.entries import Record
 from remote_tune.records.store import Records
 from remote_tune.report.charts import Chart, charts_for
-from remote_tune.report.summaries import Estimate, Summary, config_text, estimate, select
+from remote_tune.report.summaries import Summary, config_text, select
 from remote_tune.version import RELEASE
 
 MESSAGES_SHOWN = 5  # of each outcome
@@ -37,13 +37,6 @@ class Section:
     charts: list[Chart]
     complaints: list[Complaint]
     boards: list[str]
-
-    @property
-    def speedup(self) -> Estimate | None:
-        won = self.summary.confirmed
-        if not (won and won.default_samples_ms):
-            return None
-        return estimate(won.default_samples_ms, won.samples_ms)
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,12 @@ import numpy as np
 
 from remote_tune.cards import Card, Rows
 from remote_tune.errors import UsageError
-from remote_tune.records.entries import ModelRun, Record, Study, Winner
+from remote_tune.records.entries import ModelChoice, ModelRun, Record, Study, Winner
+from remote_tune.records.speedup import Speedup
 from remote_tune.records.store import Records
 from remote_tune.schedules.limits import Target
 from remote_tune.search.space import Config
-from remote_tune.tuning.results import device_fields, figure, target_text
+from remote_tune.tuning.results import device_fields, disturbance_rows, figure, target_text
 
 RESAMPLES = 2000
 
@@ -38,12 +39,11 @@ class Estimate:
     high: float
 
 
-def estimate(samples: Sequence[float], over: Sequence[float] = (1.0,)) -> Estimate:
-    """A median, or the ratio of two, with a bootstrap interval."""
-    rng = np.random.default_rng(0)
-    top, bottom = (np.median(rng.choice(x, (RESAMPLES, len(x))), axis=1) for x in (samples, over))
-    low, high = np.quantile(top / bottom, [0.025, 0.975]).tolist()
-    return Estimate(float(np.median(samples) / np.median(over)), low, high)
+def estimate(samples: Sequence[float]) -> Estimate:
+    """A median, with a bootstrap interval."""
+    drawn = np.random.default_rng(0).choice(samples, (RESAMPLES, len(samples)))
+    low, high = np.quantile(np.median(drawn, axis=1), [0.025, 0.975]).tolist()
+    return Estimate(float(np.median(samples)), low, high)
 
 
 @dataclass(frozen=True)
@@ -53,13 +53,15 @@ class Summary(Card):
     best: Record | None  # the one that `run` and `export` use
     winner: Winner | None
     model_run: ModelRun | None
+    choice: ModelChoice | None = None
+    disturbed: int = 0  # trials
 
     @classmethod
     def of(cls, records: Records, study: Study) -> "Summary":
         best = next(records.ranked(study), None)
-        return cls(
-            study, records.outcomes(study), best, records.winner(study), records.model_run(study)
-        )
+        of_model = records.model_run(study), records.model_choice(study)
+        of_trials = records.outcomes(study), best, records.winner(study)
+        return cls(study, *of_trials, *of_model, records.count_disturbed(study))
 
     @property
     def trials(self) -> int:
@@ -76,11 +78,20 @@ class Summary(Card):
 
     @property
     def best_ms(self) -> float | None:
-        timed = self.model_run or self.confirmed or (self.best and self.best.measurement)
+        timed = (
+            self.choice or self.model_run or self.confirmed or (self.best and self.best.measurement)
+        )
         return timed.latency_ms if timed else None
 
     @property
+    def speedup(self) -> Speedup | None:
+        final = self.choice or self.confirmed
+        return final.speedup if final else None
+
+    @property
     def default_ms(self) -> float | None:
+        if self.choice:
+            return self.choice.default_ms
         samples = self.winner.default_samples_ms if self.winner else ()
         return float(np.median(samples)) if samples else None
 
@@ -100,7 +111,9 @@ class Summary(Card):
             "outcomes": self.outcomes,
             "default_ms": figure(self.default_ms),
             "best_ms": figure(self.best_ms),
-            "confirmed": bool(self.confirmed),
+            "confirmed": bool(self.confirmed or self.choice),
+            "speedup": self.speedup and self.speedup.to_json(),
+            "disturbed": self.disturbed,
             "template": self.best and self.best.template,
             "config": self.best and self.best.config,
             "schedule": self.schedule or None,
@@ -110,6 +123,7 @@ class Summary(Card):
         rows = [("id", str(self.study.id)), ("device", self.where)]
         if run := self.model_run:
             rows.append(("latency", f"{run.latency_ms:.4g} ms, end to end"))
+            rows += [("tuned", self.speedup.text("the defaults'"))] if self.speedup else []
             rows += [("layer", f"{ms:9.3f} ms  {how:9}{name}") for name, ms, how in run.layers]
             return self.study.workload, rows
         counts = ", ".join(f"{count} {outcome}" for outcome, count in self.outcomes.items())
@@ -117,8 +131,7 @@ class Summary(Card):
         if self.default_ms:
             rows.append(("default", f"{self.default_ms:.4g} ms"))
         if self.best_ms:
-            rows.append(
-                ("best", f"{self.best_ms:.4g} ms" + "; not re-measured" * (not self.confirmed))
-            )
-            rows.append(("schedule", self.schedule))
-        return self.study.workload, rows
+            gain = f", {self.speedup.text()}" if self.speedup else ""
+            doubt = "; not re-measured" * (not self.confirmed)
+            rows += [("best", f"{self.best_ms:.4g} ms{gain}{doubt}"), ("schedule", self.schedule)]
+        return self.study.workload, rows + disturbance_rows(self.disturbed, self.speedup)

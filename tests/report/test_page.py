@@ -9,7 +9,8 @@ from playwright.sync_api import sync_playwright
 from plotly.graph_objects import Figure
 
 import remote_tune
-from remote_tune.records.entries import ModelRun
+from remote_tune.records.entries import LayerGain, ModelChoice, ModelRun
+from remote_tune.records.speedup import Speedup
 from remote_tune.records.store import Records
 from remote_tune.report.charts import charts_for
 from remote_tune.report.summaries import Summary, estimate
@@ -97,6 +98,26 @@ def test_names_and_messages_stay_text(home, tmp_path, show):
         assert HOSTILE in page.locator(place).text_content()
     assert "Throttled trials: 2" in page.locator("#study-1").text_content()
     assert report._repr_html_().count("<") == 2
+
+
+def test_a_tuned_model_is_drawn_before_and_after_and_against_the_peak(home, tmp_path, show):
+    layers = (LayerGain(HOSTILE, 3.0, 2.0, 0.8, 0.1), LayerGain("Softmax", 1.0, 1.0, 0.0, 0.0))
+    speedups = Speedup(1.33, 1.2, 1.4), Speedup(1.33, 0.9, 2.0, disturbed=True)
+    with Records() as records:
+        for threads, speedup in enumerate(speedups, 1):
+            study = records.study("model", GPU, threads)
+            records.set_model_run(study, ModelRun(3.0, (("Softmax", 1.0, "generic"),)))
+            records.set_model_choice(study, ModelChoice({}, (), 3.0, 4.0, speedup, layers))
+    page = show(remote_tune.write_report(tmp_path / "r.html").path)
+    sure, unsure = page.locator("#study-1"), page.locator("#study-2")
+    titles = ["Time by layer, before and after", "Each layer against the board's peak"]
+    assert sure.locator("figure h3").all_inner_texts() == titles
+    assert [x.locator(".bars .point").count() for x in sure.locator("figure").all()] == [4, 2]
+    assert HOSTILE in sure.locator(".ytick").first.text_content()
+    assert "1.20 to 1.40" in sure.text_content()
+    assert "no measurable gain" in unsure.text_content()
+    assert "1.33" not in unsure.locator("dl").text_content()
+    assert [x.locator(".warning").count() for x in (sure, unsure)] == [0, 1]
 
 
 def test_the_page_does_not_grow_with_the_trials(home, tmp_path, show):
