@@ -13,18 +13,23 @@ from remote_tune.selftest.network import write_network
 from tests.support.farm import called, command, wait_for
 from tests.support.machines import CHOSEN, Machine
 from tests.support.networks import runtime_answer
+from tests.support.programs import cpu_program, doubles
 
 pytestmark = pytest.mark.emulated
 
 # Unlike the export's own example, it needs no headers, which we do not have for Android.
+# It loads the library as an app does.
 PROGRAM = """#include "system.h"
 #include "model.h"
+#define CALL(name) ((__typeof__(name) *)dlsym(library, #name))
 static float image[3 * 29 * 31], scores[10];
 int main(void) {
     model *it;
     for (ssize_t at = 0, count; (count = read(0, (char *)image + at, sizeof image - at)) > 0;) at += count;
-    if (model_open(&it) || model_set_input(it, "image", image) || model_run(it)) return 1;
-    return model_get_output(it, "scores", scores) || write(1, scores, sizeof scores) != sizeof scores;
+    void *library = dlopen("libmodel.so", RTLD_NOW);
+    if (!library) return 2;
+    if (CALL(model_open)(&it) || CALL(model_set_input)(it, "image", image) || CALL(model_run)(it)) return 1;
+    return CALL(model_get_output)(it, "scores", scores) || write(1, scores, sizeof scores) != sizeof scores;
 }"""
 
 
@@ -32,8 +37,7 @@ def build_program(folder, platform):
     for name, content in (toolchain.c_files() | {"main.c": PROGRAM.encode()}).items():
         (folder / name).write_bytes(content)
     toolchain.zig(*toolchain.compile_arguments(platform, "main.c"), folder=folder)
-    parts = [(folder / name).read_bytes() for name in ("out.o", "libmodel.so")]
-    return toolchain.link_executable(platform, parts)
+    return toolchain.link_executable(platform, [(folder / "out.o").read_bytes()])
 
 
 @pytest.mark.parametrize("kind", CHOSEN)
@@ -81,8 +85,6 @@ def test_doctor_tune_run_and_export(home, tmp_path, monkeypatch, kind):
 def test_a_trial_outlives_one_loss_of_power_and_is_set_aside_after_two(
     home, tmp_path, monkeypatch, kind
 ):
-    from tests.support.programs import cpu_program, doubles
-
     waits = cpu_program(
         'close(open("/tmp/started", O_CREAT, 0600)); while (access("/tmp/go", F_OK)) usleep(50000);',
         "armv7",
