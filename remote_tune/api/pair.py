@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import tempfile
+import threading
 import time
 from collections.abc import Mapping
 
@@ -17,28 +18,38 @@ from remote_tune.interrupts import children_shielded
 from remote_tune.processes import python_command
 from remote_tune.protocol.address import Address, name_from
 from remote_tune.protocol.channel import Channel
+from remote_tune.protocol.meter import Notify
 from remote_tune.protocol.tokens import TOKEN_VARIABLE, Token
 
 TRACKER = "from remote_tune.tracker.private import main; main()"
 SERVER = "from remote_tune.server.launcher import main; main()"
+WARNING = "rpc_server: "  # begins each line of its log
 
 
 class LocalPair:
     """The same two programs that a farm runs, with tokens that only this process is told.
 
-    Pass `key`, `tracker` and `token` to `connect`. Both programs end with this process.
+    Pass `key`, `tracker` and `token` to a Session. Both programs end with this process.
+    During `check`, `notify` gets the server's new warnings, such as why its board is out of reach.
     """
 
     def __init__(
-        self, simulate: str | None = None, *, ssh: str | None = None, adb: str | None = None
+        self,
+        simulate: str | None = None,
+        *,
+        ssh: str | None = None,
+        adb: str | None = None,
+        notify: Notify | None = None,
     ) -> None:
         profile = load_profile(simulate) if simulate is not None else None
         places = {"simulate": profile and profile.location, "ssh": ssh, "adb": adb}
         check_one_place(simulate=simulate, ssh=ssh, adb=adb)
         self._is_remote = ssh is not None or adb is not None
         self.key = profile.name if profile else name_from(ssh or adb or "local")
-        self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115 (closed by close)
+        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (closed by close)
         self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self._notify: Notify | None = None
+        self._heard_bytes, self._hearing = 0, threading.Lock()
         self._processes: list[subprocess.Popen[bytes]] = []
         try:
             self._start(
@@ -47,6 +58,8 @@ class LocalPair:
         except BaseException:
             self.close()
             raise
+        self._new_warnings()  # a job learns the first ones from the board's own report
+        self._notify = notify
 
     def __enter__(self) -> "LocalPair":
         return self
@@ -58,12 +71,15 @@ class LocalPair:
         """Raises Error if either program has ended, since nothing would start it again."""
         for name, process in zip(("tracker", "server"), self._processes, strict=False):
             if (status := process.poll()) is not None:
-                self._log.seek(0)
-                lines = self._log.read().strip().splitlines() or [f"status {status}"]
-                cause = lines[-1].removeprefix("Error: ")
+                lines = self._logged(0).decode(errors="replace").strip().splitlines()
+                others = (line for line in lines if not line.startswith(WARNING))
+                cause = [f"status {status}", *others][-1].removeprefix("Error: ")
                 if self._is_remote and name == "server" and status > 0:
                     raise (UsageError if status == UsageError.exit_status else Error)(cause)
                 raise Error(f"the private {name} ended: {cause}")
+        if self._notify:
+            for warning in self._new_warnings():
+                self._notify(warning)
 
     def close(self) -> None:
         while self._processes:
@@ -76,6 +92,17 @@ class LocalPair:
         self._log.close()
         self._scratch.cleanup()
 
+    def _logged(self, offset: int) -> bytes:
+        file = self._log.fileno()
+        return os.pread(file, os.fstat(file).st_size - offset, offset)
+
+    def _new_warnings(self) -> list[str]:
+        with self._hearing:
+            whole_lines = b"".join(self._logged(self._heard_bytes).rpartition(b"\n")[:2])
+            self._heard_bytes += len(whole_lines)
+        lines = whole_lines.decode(errors="replace").splitlines()
+        return [line.removeprefix(WARNING) for line in lines if line.startswith(WARNING)]
+
     def _start(self, options: list[str]) -> None:
         parent = str(os.getpid())
         tracker = self._spawn(python_command(TRACKER, parent), {})
@@ -87,7 +114,7 @@ class LocalPair:
         address = Address(port=announced["port"])
         self.tracker: str = str(address)
         self.token: str = announced["user"]
-        options += ["--tracker", self.tracker, "--key", self.key, "--parent", parent, "--silent"]
+        options += ["--tracker", self.tracker, "--key", self.key, "--parent", parent]
         variables = {TOKEN_VARIABLE: announced["board"]}
         if not is_writable(platformdirs.user_cache_path("pocl")):  # PoCL would offer no device
             variables["POCL_CACHE_DIR"] = os.environ.get("POCL_CACHE_DIR", self._scratch.name)

@@ -98,7 +98,9 @@ class Session:
             # First, so that they can load TVM while the board is being found.
             self._builders = self._stack.enter_context(contextlib.closing(Builders(builders)))
             if key is None:
-                pair = self._stack.enter_context(LocalPair(simulate, ssh=ssh, adb=adb))
+                pair = self._stack.enter_context(
+                    LocalPair(simulate, ssh=ssh, adb=adb, notify=notify)
+                )
                 key, tracker, token, self._check = pair.key, pair.tracker, pair.token, pair.check
             key, like = clean_name(key), board and clean_name(board, "board")
             address, secret = (

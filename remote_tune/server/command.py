@@ -156,7 +156,8 @@ def main(arguments: list[str] | None) -> int:
         options = parser().parse_args(
             with_names_joined(sys.argv[1:] if arguments is None else arguments)
         )
-        level = logging.ERROR if options.silent else logging.INFO
+        usual = logging.WARNING if options.parent else logging.INFO  # a parent shows warnings
+        level = logging.ERROR if options.silent else usual
         logging.basicConfig(format="rpc_server: %(message)s", level=logging.ERROR)
         log.setLevel(level)
         if options.parent:

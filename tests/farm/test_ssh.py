@@ -71,6 +71,22 @@ def test_a_kernel_that_keeps_taking_its_connection_down_is_set_aside(sshd, home)
     wait_for(lambda: not sshd.processes())
 
 
+def test_a_job_says_why_its_board_stays_away_and_goes_on_when_it_is_back(sshd, home, tmp_path):
+    notices, keys = [], tmp_path / "key.pub"
+    with (
+        remote_tune.Session(ssh="board", device="cpu", notify=notices.append) as session,
+        ThreadPoolExecutor() as threads,
+    ):
+        hidden = keys.rename(tmp_path / "hidden")
+        sshd.cable.reset()
+        done = threads.submit(doubles, session, cpu_program())
+        try:
+            wait_for(lambda: any("`ssh-copy-id board`; trying again" in text for text in notices))
+        finally:
+            hidden.rename(keys)
+        assert done.result(60).outcome == "ok"
+
+
 def test_a_lent_board_serves_a_tracker_and_is_left_as_it_was(sshd, farm, tmp_path):
     root = lay_out(tmp_path / "root", rk3399_sensors())
     governor = root / "sys/class/devfreq/dmc/governor"
