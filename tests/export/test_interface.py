@@ -1,6 +1,7 @@
 """An export as a user's program meets it: described, bound, in threads, after a fork, from Python."""
 
 import ctypes
+import dataclasses
 import re
 import subprocess
 import sys
@@ -13,7 +14,9 @@ from remote_tune.export.tables import FUNCTIONS
 from remote_tune.runtime import toolchain
 from remote_tune.runtime.platforms import Platform
 from tests.support.deployment import run_example
+from tests.support.farm import ROOT
 from tests.support.networks import Network
+from tests.support.releases import FIRST
 from tests.support.workers import FakeMali
 
 SIDE = 48  # enough work to be shared among threads
@@ -112,6 +115,17 @@ def placed(values, offset):
 def test_threads_that_each_open_their_own_instance(square):
     program = built(square, THREADS)
     assert [subprocess.run(program, capture_output=True).stdout for _ in range(3)] == [b"1111"] * 3
+
+
+def test_a_program_with_the_header_of_release_0_1(square, tmp_path):
+    source = subprocess.check_output(
+        ["git", "show", f"{FIRST}:remote_tune/export/tables.py"], cwd=ROOT, text=True
+    )
+    header = re.search(r'(?s)HEADER = """\\\n(.*?)"""', source)[1]
+    (tmp_path / "model.h").write_text(header.format(name="model", guard="GUARD", tensors=" *"))
+    (tmp_path / "libmodel.so").symlink_to(square.folder / "libmodel.so")
+    main = "int main(void) { return !own_is_right(); }"
+    assert subprocess.run(built(dataclasses.replace(square, folder=tmp_path), main)).returncode == 0
 
 
 def test_after_a_fork_a_cpu_runs_and_opencl_says_why_not(square):
@@ -231,6 +245,25 @@ print(bool(model_numpy._library.model_describe(3)), bool(model_numpy._library.mo
         "[[7, 11, 15], [19, 23, 3]] 4.0",
         "False False",
     ]
+
+
+def test_a_cpu_reads_its_weights_where_they_lie_in_the_library(cpu, tmp_path):
+    net = Network(x=[1, 1024])
+    weights = np.random.default_rng(0).standard_normal((1024, 2048), "f4")
+    model = load_model(
+        net.save(tmp_path / "m.onnx", y=net.op("MatMul", "x", net.constant(weights)))
+    )
+    exported = export_library(model, tmp_path, cpu)
+    (grown_kb,) = python(
+        exported,
+        """
+own_kb = lambda: int(open("/proc/self/status").read().split("RssAnon:")[1].split()[0])
+before, model = own_kb(), model_numpy.Model()
+model(np.ones((1, 1024)))
+print(own_kb() - before)""",
+    )
+    assert int(grown_kb) << 10 < weights.nbytes / 8
+    assert (tmp_path / "libmodel.so").stat().st_size < 1.05 * weights.nbytes
 
 
 def test_an_export_slices_by_what_it_measures_as_tuning_does(rk3399, tmp_path):

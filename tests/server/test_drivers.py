@@ -1,10 +1,11 @@
 """Drivers as boards really have them."""
 
+import dataclasses
 import os
 
 from remote_tune import export_library
 from tests.support.deployment import run_example
-from tests.support.programs import DOUBLE, X, cpu_program, opencl_program
+from tests.support.programs import DOUBLE, X, cpu_program, image_program, opencl_program
 from tests.support.workers import Bench, FakeMali, mapped_library
 
 ONES = {"a": X[1:2].repeat(6), "b": X[1:2].repeat(6)}
@@ -16,6 +17,16 @@ def test_a_driver_that_refuses_timestamps_is_timed_on_the_boards_clock(tmp_path,
         done = bench.measure(opencl_program(DOUBLE, operations=10**9), by_launch=True)
     assert done.outcome == "ok", done.message
     assert min(done.latency_ms, done.launches[0].time_ms) > 1e-3
+
+
+def test_the_queue_is_never_long_and_never_runs_dry(tmp_path, monkeypatch):
+    program, mali = opencl_program(DOUBLE), FakeMali(tmp_path)
+    with mali.bench(monkeypatch) as bench:
+        done = bench.measure(dataclasses.replace(program, launches=program.launches * 40))
+    assert done.outcome == "ok"
+    timed_run = mali.queued()[-40:]
+    assert timed_run[:8] == list(range(8))
+    assert set(timed_run[8:]) == {4, 5, 6, 7}
 
 
 def test_a_driver_that_crashes_as_it_loads_is_passed_over_and_named(tmp_path, monkeypatch):
@@ -45,7 +56,8 @@ def test_with_no_loader_the_server_and_an_export_read_the_icd_files(opencl, tmp_
     assert list(run_example(exported, ONES)[1]) == [3] * 4
     with Bench() as bench:
         assert bench.supervisor.board.devices[0].identity == opencl.device.identity
-        assert bench.measure(opencl_program(DOUBLE)).outcome == "ok"
+        values = {"inputs": {"x": X, "w": X}, "expected": {"y": 2 * X}}
+        assert bench.measure(image_program("float32"), **values).outcome == "ok"
 
 
 def test_an_export_takes_a_loose_libmali_as_the_server_does(rk3399, tmp_path):

@@ -1,6 +1,6 @@
 /* A vendor's libOpenCL.so.1 with only 1.1's functions: the real driver, called a Mali on Mesa, on
- * a clock where each work-group takes GROUP_MS. It notes each launch's groups in LAUNCH_LOG.
- * FAULT makes it fail as real drivers have. */
+ * a clock where each work-group takes GROUP_MS. LAUNCH_LOG gets each launch's groups, and how many
+ * earlier ones have not been waited for. FAULT makes it fail as real drivers have. */
 #include <dlfcn.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -21,15 +21,21 @@ static struct {
     long event;
     uint64_t start, end;
 } launches[64];
-static unsigned launched;
+static unsigned launched, awaited;
+
+static unsigned number_of(long event) {
+    unsigned at = launched;
+    while (launches[at % 64].event != event) at--;
+    return at;
+}
 
 PASS(GetPlatformInfo) PASS(GetDeviceIDs) PASS(CreateContext) PASS(ReleaseContext)
 PASS(ReleaseCommandQueue) PASS(CreateBuffer) PASS(ReleaseMemObject) PASS(CreateProgramWithSource)
 PASS(CreateProgramWithBinary) PASS(ReleaseProgram) PASS(BuildProgram) PASS(GetProgramInfo)
 PASS(GetProgramBuildInfo) PASS(CreateKernel) PASS(ReleaseKernel) PASS(SetKernelArg)
-PASS(GetKernelInfo) PASS(GetKernelWorkGroupInfo) PASS(WaitForEvents) PASS(ReleaseEvent) PASS(Flush)
-PASS(Finish) PASS(EnqueueReadBuffer) PASS(EnqueueWriteBuffer) PASS(EnqueueMapBuffer)
-PASS(EnqueueUnmapMemObject) PASS(CreateSubBuffer) PASS(CreateImage2D) PASS(EnqueueMapImage)
+PASS(GetKernelInfo) PASS(GetKernelWorkGroupInfo) PASS(ReleaseEvent) PASS(Flush)
+PASS(Finish) PASS(EnqueueMapBuffer)
+PASS(EnqueueUnmapMemObject) PASS(CreateSubBuffer) PASS(CreateImage2D)
 PASS(EnqueueWriteImage) PASS(EnqueueReadImage)
 
 long clGetPlatformIDs(PARAMETERS) { return has("crash") ? *(volatile long *)8 : REAL; }
@@ -52,13 +58,19 @@ long clEnqueueNDRangeKernel(PARAMETERS) {
     uint64_t groups = 1, start = launches[launched++ % 64].end;
     for (unsigned axis = 0; axis < (unsigned)c; axis++) groups *= ((size_t *)e)[axis] / ((size_t *)f)[axis];
     FILE *log = fopen(getenv("LAUNCH_LOG"), "a");
-    fprintf(log, "%d\n", (int)groups);
+    fprintf(log, "%d %u\n", (int)groups, launched - 1 - awaited);
     fclose(log);
     long status = REAL;
     launches[launched % 64].event = *(long *)i;
     launches[launched % 64].start = start;
     launches[launched % 64].end = start + groups * (uint64_t)(atof(getenv("GROUP_MS")) * 1e6);
     return status;
+}
+
+long clWaitForEvents(PARAMETERS) {
+    unsigned at = number_of(*(long *)b);
+    if (at > awaited) awaited = at;
+    return REAL;
 }
 
 long clGetEventInfo(PARAMETERS) {
@@ -69,8 +81,7 @@ long clGetEventInfo(PARAMETERS) {
 
 long clGetEventProfilingInfo(PARAMETERS) {
     int status = has("late profile") ? -5 : (int)REAL;
-    unsigned at = launched;
-    while (launches[at % 64].event != a) at--;
+    unsigned at = number_of(a);
     *(uint64_t *)d = (unsigned)b == 0x1282 ? launches[at % 64].start : launches[at % 64].end;
     return status;
 }

@@ -87,4 +87,8 @@ class FakeMali:
 
     def launches(self):
         """The work-groups of each."""
-        return [int(line) for line in self._log.read_text().split()]
+        return [int(word) for word in self._log.read_text().split()[::2]]
+
+    def queued(self):
+        """For each launch, the earlier ones that nobody had waited for."""
+        return [int(word) for word in self._log.read_text().split()[1::2]]
