@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -16,7 +17,7 @@ from remote_tune.program.trial import Timing, Trial
 from remote_tune.runtime import requests
 from remote_tune.runtime.builds import worker_program
 from remote_tune.runtime.encoding import Settings
-from remote_tune.runtime.platforms import Platform
+from remote_tune.runtime.platforms import PLATFORMS, Platform
 from remote_tune.server.shells import LocalShell
 from tests.support.farm import is_running, wait_for
 from tests.support.programs import DOUBLE, X, cpu_program, gated_program, opencl_program
@@ -116,6 +117,26 @@ def test_a_kernel_that_prints_without_end_or_ends_the_worker_costs_one_trial(ben
     killer = bench.measure(cpu_program("kill(getppid(), SIGKILL); pause();"))
     assert (killer.outcome, killer.message) == ("crash", "the worker ended with status -9")
     assert bench.measure(doubler()).outcome == "ok"
+
+
+@pytest.mark.parametrize("generation", ["child", "keeper"])
+def test_a_trial_whose_worker_is_killed_under_it_runs_again(tmp_path, generation):
+    program, before = gated_program(tmp_path), psutil.Process().children()
+    with Bench() as own, ThreadPoolExecutor() as pool:
+        running = pool.submit(own.measure, program)
+        wait_for((tmp_path / "started").exists)
+        (keeper,) = set(psutil.Process().children()) - set(before)
+        (keeper if generation == "keeper" else keeper.children()[0]).kill()
+        try:
+            wait_for(lambda: (tmp_path / "started").read_text() == "xx")
+        finally:
+            (tmp_path / "go").touch()
+        assert running.result().outcome == "ok"
+
+
+@pytest.mark.parametrize("platform", PLATFORMS, ids=str)
+def test_each_worker_is_small(platform):
+    assert 20_000 < len(worker_program(platform)) < 300_000
 
 
 @pytest.mark.parametrize("ending", ["end of input", "SIGKILL"])
