@@ -21,6 +21,7 @@ from remote_tune.runtime.platforms import PLATFORMS, Platform
 from remote_tune.server.shells import LocalShell
 from tests.support.farm import is_running, wait_for
 from tests.support.programs import DOUBLE, X, cpu_program, gated_program, opencl_program
+from tests.support.workers import Bench
 
 
 @functools.cache
