@@ -69,4 +69,5 @@ def test_int8_layers_equal_an_integer_reference_on_this_machine(cpu, tmp_path, i
     compiled = compile_model(model, target, default)
     for inputs in integers.input_sets():
         done = cpu.execute(compiled.program, inputs | compiled.constants, samples=1)
+        assert done.outcome == "ok", done.message
         integers.assert_exact(done.outputs, inputs)
