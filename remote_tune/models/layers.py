@@ -10,11 +10,9 @@ import numpy as np
 from remote_tune.expressions.formulas import Formula
 from remote_tune.models.operations import Compute, Convolution, Origin, Procedure, Product, Value
 from remote_tune.workloads.attention import Attention
-from remote_tune.workloads.base import Operator, shape_text
+from remote_tune.workloads.base import Operator
 from remote_tune.workloads.conv2d import Conv2d
 from remote_tune.workloads.matmul import Matmul
-
-MAX_NAMED_OPERATORS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +25,9 @@ class TunedLayer:
     # workload's own residual and activation, or its softmax, and may do more.
     formula: Formula | None = None
     sums: Value | None = None
+
+    def __str__(self) -> str:
+        return str(self.workload)
 
     @property
     def is_bare(self) -> bool:
@@ -71,9 +72,4 @@ def as_tuned(operation: Convolution | Product) -> TunedLayer:
 
 def describe(layer: Layer) -> str:
     """A workload's text; otherwise the model's operators that it stands for, and its shape."""
-    if isinstance(layer, TunedLayer):
-        return str(layer.workload)
-    operators = list(dict.fromkeys(origin.operator for origin in layer.origins)) or ["copy"]
-    more = ["..."] * (len(operators) > MAX_NAMED_OPERATORS)
-    names = "+".join([*operators[:MAX_NAMED_OPERATORS], *more])
-    return f"{names} {shape_text(layer.outputs[0].shape)}".rstrip()
+    return str(layer)

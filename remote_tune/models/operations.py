@@ -11,6 +11,9 @@ from remote_tune.expressions.formulas import Formula, Shape, read
 from remote_tune.expressions.nodes import Expr, Node
 from remote_tune.program.program import Buffer, Role
 from remote_tune.schedules.limits import Limits
+from remote_tune.workloads.base import shape_text
+
+MAX_NAMED_OPERATORS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +47,13 @@ class Origin:
         return f"{self.operator} {self.name!r}"
 
 
+def _text(origins: Sequence[Origin], output: Value) -> str:
+    operators = list(dict.fromkeys(origin.operator for origin in origins)) or ["copy"]
+    more = ["..."] * (len(operators) > MAX_NAMED_OPERATORS)
+    names = "+".join([*operators[:MAX_NAMED_OPERATORS], *more])
+    return f"{names} {shape_text(output.shape)}".rstrip()
+
+
 @dataclass(frozen=True, eq=False)
 class Compute:
     """Each element is an expression of its coordinates, and of other tensors."""
@@ -51,6 +61,9 @@ class Compute:
     origins: tuple[Origin, ...]
     output: Value
     formula: Formula
+
+    def __str__(self) -> str:
+        return _text(self.origins, self.output)
 
     @cached_property
     def inputs(self) -> list[Value]:
@@ -113,6 +126,9 @@ class Procedure:
     outputs: tuple[Value, ...]
     inputs: tuple[Value, ...]
     emit: Emit  # given the inputs, then the outputs
+
+    def __str__(self) -> str:
+        return _text(self.origins, self.outputs[0])
 
 
 Operation = Compute | Convolution | Product | Procedure

@@ -189,7 +189,8 @@ class _Nest:
                 continue
             steps = dict(zip(self.row, total.args[1:], strict=True))
             term = rewriting.substitute(total.args[0], {step: x for x, step in steps.items()})
-            if term in parts and weight(term) > 1 and term.dtype == place.dtype:
+            is_varied = term is not total.args[0]
+            if is_varied and term in parts and weight(term) > 1 and term.dtype == place.dtype:
                 code.hoist(term, self.row)
                 for inner, count in self._along_row(k, lanes):
                     here = (rewriting.substitute(x, inner) for x in (term, place))

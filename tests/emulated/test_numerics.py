@@ -51,7 +51,7 @@ def on_core(core, model, feeds, folder):
     exported = export_library(model, folder / "out", str(profile), device="cpu")
     results = {x.name: x for x in model.tensors if x.is_result}
     given = [{name: x.tobytes() for name, x in inputs.items()} for inputs in feeds]
-    guest = "python3", "-S", "-c", GUEST, exported.folder / "libmodel.so"
+    guest = "python3.11", "-S", "-c", GUEST, exported.folder / "libmodel.so"
     done = subprocess.run(
         [ROOT / "emulation/board-run.sh", EMULATION / system, *guest],
         input=pickle.dumps((given, {name: x.nbytes for name, x in results.items()})),

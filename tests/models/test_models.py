@@ -30,6 +30,7 @@ def test_norms_biases_residuals_and_activations_are_fused(tmp_path):
         "conv2d input=1x8x8x8 weight=1x1x8x8 layout=nhwc bias=yes residual=yes activation=relu",
         "matmul a=1x8 b=8x10 constant=b bias=yes",
     ]
+    assert str(model.layers[-1]) == "Softmax 1x10"
     assert len(model.layers) == 8  # with one transpose, two poolings and the softmax
 
 

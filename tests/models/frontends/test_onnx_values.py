@@ -62,6 +62,8 @@ CASES = {
         sizes = Concat <axis = 0> (whole, [-1])
         folded = Reshape (four, sizes)
         top, places = TopK (five, [2])
+        alike = Expand (step, [1, 1, 2])
+        even = Softmax (alike)
         totals = CumSum (five, 3)
         lstm = LSTM <hidden_size = 1> (step, [[[1.0], [2], [3], [4]]], [[[0.0], [0], [0], [0]]])
         gru = GRU <hidden_size = 1> (step, [[[1.0], [2], [3]]], [[[0.0], [0], [0]]])
@@ -79,6 +81,7 @@ CASES = {
             "folded": np.float32([[0, 1], [2, 3]]),
             "top": row(4, 3),
             "places": row(4, 3).astype("int64"),
+            "even": np.float32([[[0.5, 0.5]]]),
             "totals": row(0, 1, 3, 6, 10),
             "lstm": row(sigmoid(2) * np.tanh(sigmoid(1) * np.tanh(4))),
             "gru": row((1 - sigmoid(1)) * np.tanh(3)),
