@@ -10,7 +10,7 @@ import numpy as np
 from remote_tune.expressions.formulas import Formula
 from remote_tune.models.operations import Compute, Convolution, Origin, Procedure, Product, Value
 from remote_tune.workloads.attention import Attention
-from remote_tune.workloads.base import Operator
+from remote_tune.workloads.base import REDUCED, Operator
 from remote_tune.workloads.conv2d import Conv2d
 from remote_tune.workloads.matmul import Matmul
 
@@ -61,7 +61,8 @@ def as_tuned(operation: Convolution | Product) -> TunedLayer:
     x, (left, right) = operation, operation.inputs
     numbers: dict[str, Any] = {"dtype": left.dtype}
     if left.dtype == "int8" and right.data is not None:
-        numbers["symmetric"] = bool(right.data.min() > -128)
+        least, most = int(right.data.min()), int(right.data.max())
+        numbers |= {"symmetric": least > -128, "reduce_range": max(-least, most) <= REDUCED}
     if isinstance(x, Convolution):
         steps = x.stride, x.pad, x.dilation, x.groups
         conv = Conv2d(left.shape, right.shape, *steps, "nhwc", zero=x.zero, **numbers)

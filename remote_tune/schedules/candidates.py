@@ -23,7 +23,7 @@ from remote_tune.workloads.custom.kernel import GROUP_NAMES, OpenCLKernel
 
 def limits_for(workload: Workload, target: Target) -> Limits:
     if isinstance(workload, Operator):
-        return Limits.of(target, workload.dtype, workload.sum)
+        return Limits.of(target, workload.dtype, workload.sum, workload.reduce_range)
     dtype = workload.results[0].dtype
     return Limits.of(target, dtype if is_float(dtype) else "float32")
 

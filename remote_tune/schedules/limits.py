@@ -71,12 +71,12 @@ class Limits:
         return self.opencl.max_item_sizes if self.opencl else ()
 
     @classmethod
-    def of(cls, target: Target, dtype: str, summed: str = "") -> "Limits":
+    def of(cls, target: Target, dtype: str, summed: str = "", is_reduced: bool = False) -> "Limits":
         """For a type in memory. `summed` is a wish, and `numerics` says what became of it."""
         device, computed = target.device, "float32" if summed == "float32" else dtype
         itemsize = np.dtype(computed.replace("int8", "int32")).itemsize
         if device.cpu:
-            micro = cpu_microkernel(device.cpu, dtype, summed)
+            micro = cpu_microkernel(device.cpu, dtype, summed, is_reduced)
             bounds = target.max_split or 64, micro.registers * micro.lanes
             return cls(
                 Kind.CPU, target.threads, micro, micro.numerics(dtype), *bounds, cpu=device.cpu

@@ -32,6 +32,7 @@ class MicroKernel:
     rows: int = 1  # of the output, that one vector of sums covers
     cost: float = 1.0  # in instructions
     takes_two: bool = False  # whether two steps may first be summed in 16 bits
+    needs_reduced_range: bool = False  # larger weights would saturate it
 
     @property
     def lanes(self) -> int:
@@ -70,6 +71,8 @@ CPU_MICROKERNELS = (
                 accumulating("x86.avx512.vpdpbusd.512"), depth=4),
     MicroKernel("AVX-VNNI", "uint8", "int32", 32, 16, "x86_64", "avx_vnni",
                 accumulating("x86.avx512.vpdpbusd.256"), depth=4),
+    MicroKernel("AVX2 PMADDUBSW", "uint8", "int32", 32, 15, "x86_64", "avx2",  # a register holds 1s
+                intrinsics.multiply_add_bytes, depth=4, cost=1.5, needs_reduced_range=True),
     MicroKernel("AVX-512 PMADDWD", "int16", "int32", 64, 32, "x86_64", "avx512bw",
                 multiply_add_pairs("x86.avx512.pmaddw.d.512"), depth=2),
     MicroKernel("AVX2 PMADDWD", "int16", "int32", 32, 16, "x86_64", "avx2",
@@ -84,18 +87,21 @@ CPU_MICROKERNELS = (
 # fmt: on
 
 
-def cpu_microkernels(cpu: CpuInfo, summed: str) -> Iterator[MicroKernel]:
+def cpu_microkernels(cpu: CpuInfo, summed: str, is_reduced: bool = False) -> Iterator[MicroKernel]:
     """Those that a core has, best first."""
     for row in CPU_MICROKERNELS:
-        has_feature = not row.feature or cpu.has(row.feature)
-        if row.summed == summed and row.arch in ("", cpu.arch) and has_feature:
+        is_there = row.arch in ("", cpu.arch) and (not row.feature or cpu.has(row.feature))
+        if row.summed == summed and is_there and (is_reduced or not row.needs_reduced_range):
             yield row
 
 
-def cpu_microkernel(cpu: CpuInfo, stored: str, summed: str) -> MicroKernel:
+def cpu_microkernel(
+    cpu: CpuInfo, stored: str, summed: str, is_reduced: bool = False
+) -> MicroKernel:
     """Halves are summed in float32, unless half sums are asked for and the core has them."""
     usual = {"float16": "float32", "int8": "int32"}.get(stored, stored)
-    return next(cpu_microkernels(cpu, summed), None) or next(cpu_microkernels(cpu, usual))
+    wished = next(cpu_microkernels(cpu, summed), None)
+    return wished or next(cpu_microkernels(cpu, usual, is_reduced))
 
 
 def opencl_microkernel(stored: str, vector_bytes: int, registers: int) -> MicroKernel:

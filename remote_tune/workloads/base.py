@@ -19,6 +19,7 @@ Shape = tuple[int, ...]
 DTYPES = ("float32", "float16", "float64", "int8")
 HALF_SUMS = ("float32", "float16")
 ACTIVATIONS = {"none": None, "relu": (0.0, math.inf), "relu6": (0.0, 6.0)}
+REDUCED = 64  # the largest weight that ONNX Runtime's quantiser gives with its reduce_range
 MAX_INTEGER_DEPTH = 1 << 16
 MAX_FLOPS = 10**13
 RANDOM_STEP = 1 << 22
@@ -108,6 +109,7 @@ class Operator(Workload):
     scale: float = 0.0  # the output is the sum times this, rounded to int8 before the residual
     zero: int = 0  # taken from each element of the first operand; padding stands for it
     symmetric: bool = False  # no weight is -128, as in TFLite, which is faster on older cores
+    reduce_range: bool = False  # no weight is beyond 64 either way, which is faster on x86
 
     @property
     @abstractmethod
@@ -130,6 +132,11 @@ class Operator(Workload):
     @abstractmethod
     def products(self, left: Array, right: Array) -> Array:
         """The sums of products, in float64."""
+
+    @property
+    def weight_range(self) -> tuple[int, int]:
+        """Of an int8 workload's second operand."""
+        return (-REDUCED, REDUCED) if self.reduce_range else (self.symmetric - 128, 127)
 
     @property
     def flops(self) -> int:
@@ -182,8 +189,9 @@ class Operator(Workload):
     def _whole_inputs(self) -> dict[str, Array]:
         rng, inputs = np.random.default_rng(0), {}
         for tensor in (tensor for tensor in self.tensors if tensor.is_given):
-            most = 127 if tensor.dtype == "int8" else 9999
-            least = -most - (not self.symmetric or tensor != self.operands[1])
+            least, most = (-128, 127) if tensor.dtype == "int8" else (-10_000, 9999)
+            if tensor == self.operands[1]:
+                least, most = self.weight_range
             inputs[tensor.name] = rng.integers(
                 least, most, tensor.shape, np.dtype(tensor.dtype), True
             )
@@ -193,6 +201,9 @@ class Operator(Workload):
         """A float32 product with ties to even, as ONNX Runtime and XNNPACK requantise."""
         if self.symmetric and right.min() == -128:
             raise UsageError(f"{self.operands[1].name} holds -128: leave out symmetric=yes")
+        if self.reduce_range and not -REDUCED <= right.min() <= right.max() <= REDUCED:
+            name = self.operands[1].name
+            raise UsageError(f"{name} goes beyond {REDUCED}: leave out reduce_range=yes")
         total = self.products(left.astype(np.int16) - self.zero, right).reshape(self.output_shape)
         total += inputs["bias"].reshape(self.bias_shape) if self.bias else 0
         if self.scale:
@@ -219,8 +230,8 @@ class Operator(Workload):
             raise UsageError(f"dtype is one of {DTYPES}, and activation of {tuple(ACTIVATIONS)}")
         if self.sum and (self.dtype != "float16" or self.sum not in HALF_SUMS):
             raise UsageError(f"sum is {' or '.join(HALF_SUMS)}, and needs dtype=float16")
-        if self.dtype != "int8" and (self.scale or self.zero or self.symmetric):
-            raise UsageError("scale, zero and symmetric need dtype=int8")
+        if self.dtype != "int8" and (self.scale or self.zero or self.weight_range[0] > -128):
+            raise UsageError("scale, zero, symmetric and reduce_range need dtype=int8")
         if not (self.scale == 0 or 1e-30 < self.scale < 1e30) or not -128 <= self.zero <= 127:
             raise UsageError("scale must be a number above 0, and zero -128 to 127")
         if self.dtype == "int8" and self.depth > MAX_INTEGER_DEPTH:
@@ -240,6 +251,7 @@ class Operator(Workload):
             *[f"scale={self.scale!r}"] * bool(self.scale),
             *[f"zero={self.zero}"] * bool(self.zero),
             *["symmetric=yes"] * self.symmetric,
+            *["reduce_range=yes"] * self.reduce_range,
         ]
 
 

@@ -80,6 +80,7 @@ _TAIL: dict[str, Reader] = {
     "scale": _number(float, "a number such as 0.004"),
     "zero": _number(int, "a whole number"),
     "symmetric": _FLAG,
+    "reduce_range": _FLAG,
 }
 # Each operator's class, its options with the two required ones first, and an example.
 OPERATORS: dict[str, tuple[Callable[..., Workload], dict[str, Reader], str]] = {

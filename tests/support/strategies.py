@@ -21,6 +21,7 @@ def tails(dtypes):
             "scale": st.sampled_from([0.0, 0.004, 0.0003]),
             "zero": st.sampled_from([0, -128, 127, 9]),
             "symmetric": st.booleans(),
+            "reduce_range": st.booleans(),
         }
         return st.builds(operator.or_, tails(["int8", "int8"]), st.fixed_dictionaries(whole))
     return st.fixed_dictionaries(

@@ -41,6 +41,13 @@ def multiply_add_pairs(name: str) -> Instruction:
     )
 
 
+def multiply_add_bytes(total: Node, pair: Pair) -> Expr:
+    """Unsigned bytes by signed ones. Two products fit 16 bits if no weight is beyond 64."""
+    pairs = call("x86.avx2.pmadd.ub.sw", "int16", 2 * total.lanes, *pair)
+    ones = make("const", "int16", pairs.lanes, (), 1)
+    return total + call("x86.avx2.pmadd.wd", "int32", total.lanes, pairs, ones)
+
+
 def _products(*pairs: Pair) -> Node:
     """Two fit 16 bits, unless both are -128 times -128."""
     return sum(a.astype("int16") * b.astype("int16") for a, b in pairs)  # type: ignore[return-value]

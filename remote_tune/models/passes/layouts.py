@@ -60,7 +60,8 @@ def _order(formula: Formula) -> list[int]:
     terms, _ = terms_of(address(max(reads, key=lambda read: math.prod(read.value.shape))))
 
     def stride(axis: Node) -> int:
-        return max((abs(f) for atom, f in terms.items() if axis in atom.variables), default=0)
+        """Of its fastest part, where a reshape has joined several."""
+        return min((abs(f) for atom, f in terms.items() if axis in atom.variables), default=0)
 
     slowest = iter(sorted(moving, key=stride, reverse=True))
     return [moving[next(slowest)] if x in moving else n for n, x in enumerate(formula.axes)]
