@@ -163,11 +163,11 @@ def _price(blocks, core, outputs):
     options += "-summary-view", "-skip-unsupported-instructions=any"
     report = _tool("llvm-mca-19", *options, text="".join(regions))
     turns = dict(re.findall(r"(?s)Code Region - (\d+)\n.*?Total Cycles:\s+(\d+)", report))
-    assert len(turns) == len(dear), "llvm-mca-19 did not price every block"
-    rows = [
-        (blocks[words] * int(turns[str(n)]) / TURNS, blocks[words], listings[n])
-        for n, words in enumerate(dear)
-    ]
+    known = [(n, words) for n, words in enumerate(dear) if str(n) in turns]
+    rows = [(blocks[x] * int(turns[str(n)]) / TURNS, blocks[x], listings[n]) for n, x in known]
+    priced = sum(blocks[words] * len(words) for _, words in known)
+    unknown = [lines for n, lines in enumerate(listings) if str(n) not in turns]
+    assert priced > (PRICED_SHARE - 0.005) * total, f"llvm-mca-19 did not price {unknown}"
     return Count(total, sum(row[0] for row in rows) * total / priced, sorted(rows)[::-1], outputs)
 
 

@@ -137,6 +137,8 @@ class Vectoriser:
     def _reduced(self, node: Node) -> Node:
         k, kind = self._k, node.value
         (body,), indices = addressing.merged(node.args[:1], node.args[1:])
+        if _lane_in(node) is None:
+            (body,), indices = addressing.parted([body], indices, self._width)
         self.hoist(body, indices)
         each, extents = _lane_in(node), [index.high + 1 for index in indices]
         lanes = _lanes[each] if each is not None else 1

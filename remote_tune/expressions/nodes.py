@@ -141,7 +141,8 @@ def cast(x: Expr, dtype: str) -> Expr:
         return known(constant(x, dtype))
     if x.dtype == dtype:
         return x
-    if x.op == "const" and x.dtype in (INDEX, "bool"):
+    is_exact = x.dtype in ("int8", "uint8") and dtype in ("int16", "int32", "float32")
+    if x.op == "const" and (is_exact or x.dtype in (INDEX, "bool")):
         return known(constant(x.value, dtype, x.lanes))
     if x.op == "splat":
         return splat(cast(x.args[0], dtype), x.lanes)

@@ -25,7 +25,8 @@ def fuse_attention(graph: Graph) -> Graph:
 def _is_product(layer: Layer | None) -> bool:
     if not isinstance(layer, TunedLayer) or not isinstance(layer.workload, Matmul):
         return False
-    return layer.is_bare and not layer.workload.transpose and layer.workload.dtype == "float32"
+    is_plain = not layer.workload.transpose and not layer.workload.constant
+    return layer.is_bare and is_plain and layer.workload.dtype == "float32"
 
 
 def _fused(graph: Graph, second: Layer) -> list[Layer]:
