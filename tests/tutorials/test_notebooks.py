@@ -40,6 +40,7 @@ def test_the_model_reaches_a_c_program(home):
     nbclient.NotebookClient(notebook, timeout=300).execute()
     for text in (saved, printed(notebook)):
         assert "3 of 3 tuned" in text
+        assert text.count("default  int8") == 3
         assert "the C program agrees with ONNX Runtime" in text
 
 
