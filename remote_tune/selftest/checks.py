@@ -57,6 +57,7 @@ def check_device(session: Session) -> Iterator[Finding]:
     yield _attempt("each size of tile", lambda: _schedules(session, ROOMY, _each_tile))
     yield _attempt("a wrong value is noticed", lambda: _wrong_value(session))
     yield from _model(session)
+    yield _attempt("peak compute and bandwidth", lambda: _peak(session))
 
 
 def _attempt(name: str, check: Callable[[], Finding]) -> Finding:
@@ -141,3 +142,10 @@ def _model(session: Session) -> Iterator[Finding]:
         yield _attempt("a small model", run)
         if checked:
             yield _attempt("its export, called from C", export)
+
+
+def _peak(session: Session) -> Finding:
+    peak = session.peak()
+    note = " (simulated: not the board's)" * bool(session.device.simulated)
+    text = f"{peak.gflops:.3g} GFLOP/s and {peak.gb_per_s:.3g} GB/s{note}"
+    return Finding("", message=text, figures={"gflops": peak.gflops, "gb_per_s": peak.gb_per_s})

@@ -20,8 +20,10 @@ def test_a_selftest_checks_both_devices_and_writes_what_it_found(home, tmp_path,
     for found in (gpu, cpu):
         assert found["its export, called from C"]["status"] == "ok"
         assert {c["status"] for name, c in found.items() if "int8" in name} == {"ok"}
+        assert min(found["peak compute and bandwidth"]["figures"].values()) > 0
     limits = {(k["limit"], k["predicted"]) for k in gpu["each size of tile"]["kernels"]}
     assert {(64, 64), (128, 128)} <= limits
+    assert "simulated: not the board's" in done.stdout
     assert str(tmp_path) not in text
 
 
