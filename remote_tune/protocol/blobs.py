@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import resource
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator
 from typing import IO
@@ -9,12 +10,24 @@ from typing import IO
 from remote_tune.errors import Error
 from remote_tune.protocol.messages import CHUNK_BYTES, MAX_BLOB_BYTES, Chunk
 
-MAX_BLOBS = 400  # each holds a file descriptor, and the usual limit of those is 1,024
+# Each blob holds a file descriptor. A process starts with 1,024 of those, or 256 on macOS.
+FEW_BLOBS = 64
+MAX_FILES = 10_240  # as many as every macOS grants
+SOCKET_FILES = 2048
 MAX_UNFINISHED = 32
 
 
 def digest_of(data: bytes | memoryview) -> str:
     return hashlib.sha256(data).hexdigest()
+
+
+def many_blobs() -> int:
+    """Raises this process's limit of open files, and returns how many blobs that allows."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    files = MAX_FILES if hard == resource.RLIM_INFINITY else min(hard, MAX_FILES)
+    if 0 <= soft < files:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (files, hard))
+    return max(files - SOCKET_FILES, files * 2 // 5)
 
 
 class Blob:
@@ -64,8 +77,10 @@ class Blob:
 class BlobStore:
     """Evicts the least recently used. Whoever misses a blob asks for it again."""
 
-    def __init__(self, capacity_bytes: int, new_file: Callable[[], IO[bytes]]) -> None:
-        self.capacity_bytes = capacity_bytes
+    def __init__(
+        self, capacity_bytes: int, new_file: Callable[[], IO[bytes]], most_blobs: int = FEW_BLOBS
+    ) -> None:
+        self.capacity_bytes, self._most_blobs = capacity_bytes, most_blobs
         self.size_bytes = 0
         self.unfinished: OrderedDict[str, Blob] = OrderedDict()
         self._new_file = new_file
@@ -89,7 +104,7 @@ class BlobStore:
             self._blobs[blob.digest] = blob
             self.size_bytes += blob.size
         for digest in list(self._blobs)[:-1]:
-            if self.size_bytes <= self.capacity_bytes and len(self._blobs) <= MAX_BLOBS:
+            if self.size_bytes <= self.capacity_bytes and len(self._blobs) <= self._most_blobs:
                 break
             if digest not in keep:
                 self.size_bytes -= self._blobs.pop(digest).size

@@ -16,7 +16,7 @@ from remote_tune.devices.device import Board, Device
 from remote_tune.errors import Error, UnreachableError
 from remote_tune.program.trial import Result, Sensors, TensorDigest, Trial
 from remote_tune.protocol.address import Address
-from remote_tune.protocol.blobs import Blob, BlobStore
+from remote_tune.protocol.blobs import Blob, BlobStore, many_blobs
 from remote_tune.protocol.channel import Channel, Conversation, ImpostorError
 from remote_tune.protocol.line import Line
 from remote_tune.protocol.messages import HEARTBEAT_S, BoardHello, FromBoard, ToBoard
@@ -59,9 +59,8 @@ class Agent(Line[ToBoard]):
 
     def __init__(self, settings: Settings, runner: Runner, shell: Shell | None = None) -> None:
         on_board = shell is not None and shell.is_local
-        blobs = BlobStore(
-            settings.cache_bytes, _memory_file if on_board else tempfile.TemporaryFile
-        )
+        new_file = _memory_file if on_board else tempfile.TemporaryFile
+        blobs = BlobStore(settings.cache_bytes, new_file, many_blobs())
         super().__init__(settings.address, settings.token, blobs)
         self._settings, self._runner, self._shell = settings, runner, shell
         self.started = ""  # the trial whose kernels may be running

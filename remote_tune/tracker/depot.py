@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 
 from remote_tune.errors import Error, UnreachableError
 from remote_tune.protocol import wire
-from remote_tune.protocol.blobs import Blob, BlobStore
+from remote_tune.protocol.blobs import Blob, BlobStore, many_blobs
 from remote_tune.protocol.messages import (
     MAX_MESSAGE_BYTES,
     PARCEL_BYTES,
@@ -27,7 +27,7 @@ class Depot:
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
-        self._blobs = BlobStore(CACHE_BYTES, tempfile.TemporaryFile)
+        self._blobs = BlobStore(CACHE_BYTES, tempfile.TemporaryFile, many_blobs())
         self._awaited: dict[str, tuple[asyncio.Future[Blob], set[JobEntry]]] = {}
 
     def held(self, digest: str) -> BlobName:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from remote_tune.errors import Error
 from remote_tune.program.program import Program
 from remote_tune.program.trial import (
     Check,
@@ -17,6 +18,7 @@ from remote_tune.program.trial import (
     Timing,
     Trial,
 )
+from remote_tune.protocol.channel import MissingError
 from remote_tune.schedules.limits import Target
 from remote_tune.tuning.client import TrackerClient
 from remote_tune.workloads.base import Array, Expected
@@ -24,6 +26,7 @@ from remote_tune.workloads.custom.comparisons import Compared
 
 BASE_LIMIT_S = 10.0
 SLOWEST_FLOPS = 5e7  # a right kernel on a small, throttled core
+MAX_LOSSES = 3  # of outputs, in a row. One comes with each restart of the tracker
 
 ONCE = Timing(min_samples=5, max_samples=41, budget_s=0.25)  # for a Program on its own
 
@@ -40,7 +43,7 @@ class TestData:
         inputs: Mapping[str, Array],
         expected: Mapping[str, Expected],
     ) -> None:
-        self._client, self._target = client, target
+        self._client, self._target, self._losses = client, target, 0
         self._inputs = tuple(
             TensorDigest(name, client.offer(values)) for name, values in inputs.items()
         )
@@ -58,6 +61,20 @@ class TestData:
 
     def outputs(self, program: Program, result: Result) -> dict[str, Array]:
         """Those that were fetched. Raises UnreachableError if the tracker has lost them."""
+        try:
+            outputs = self._fetched(program, result)
+        except MissingError:
+            self._losses += 1
+            if self._losses < MAX_LOSSES:
+                raise
+            raise Error(
+                f"the tracker lost a trial's {len(result.outputs)} outputs {MAX_LOSSES} times, "
+                "so they are more than it holds: ask for fewer or smaller outputs"
+            ) from None
+        self._losses = 0
+        return outputs
+
+    def _fetched(self, program: Program, result: Result) -> dict[str, Array]:
         buffers, outputs = {buffer.name: buffer for buffer in program.buffers}, {}
         for tensor in result.outputs if result.measurements[0].outcome is Outcome.OK else ():
             buffer, data = buffers[tensor.name], self._client.fetch(tensor.digest)
