@@ -12,6 +12,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from remote_tune.search.strategy import Search
 
@@ -51,6 +52,7 @@ def main():
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--first-seed", type=int, default=0)
     args = parser.parse_args()
+    threadpool_limits(1)
     seeds, rows = range(args.first_seed, args.first_seed + args.seeds), []
     for path in args.files:
         space = load(path)

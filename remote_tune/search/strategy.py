@@ -1,4 +1,8 @@
-"""The search: a few spread-out trials, then an XGBoost model that is refitted often."""
+"""The search: a few spread-out trials, then a model of their results that is refitted often.
+
+XGBoost learns best beside an estimate of each row's speed, or from many results. A space that has
+no such estimate begins with a Gaussian process, which does more with few.
+"""
 
 from collections import deque
 from collections.abc import Iterable
@@ -8,13 +12,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from remote_tune.search.gaussian import GaussianProcess
+
 Floats = NDArray[np.floating[Any]]
 Rows = NDArray[np.intp]
 
 FIRST_FIT = 8  # results
+GAUSSIAN_UNTIL = 96  # its cost grows with their cube
 REFIT_EVERY = 4
 RANDOM_EVERY = 8
 SCORED_ROWS = 6000
+MOST_PENDING = 32
 ROUNDS = 24
 BOOSTER = {
     "max_depth": 5,
@@ -41,7 +49,8 @@ class Search:
     """Chooses rows of a table. Any number of them may be out at once.
 
     `features` has a row for each configuration, and its first `knob_count` columns are the
-    knobs. `prior` guesses each row's relative speed.
+    knobs. `prior` guesses each row's relative speed, and `is_estimate` if it does so from a model
+    of the machine, and not from a rule of thumb.
     """
 
     def __init__(
@@ -50,6 +59,7 @@ class Search:
         knob_count: int,
         seed: int,
         prior: Floats | None = None,
+        is_estimate: bool = False,
     ) -> None:
         self._plain_columns = features.shape[1]
         self._knobs = np.nan_to_num(features[:, :knob_count], nan=-1.0)
@@ -62,6 +72,8 @@ class Search:
         flat = prior is None or np.ptp(prior) == 0
         self._prior = None if prior is None or flat else prior / prior.max()
         self._guess = self._prior
+        self._gaussian = None if is_estimate else GaussianProcess(features)
+        self._pending: list[int] = []
         self._open = np.ones(len(features), bool)
         self._costs: dict[int, float] = {}
         self._suggested: deque[int] = deque()
@@ -93,6 +105,9 @@ class Search:
             return None
         self._asked += 1
         row = self._next(self._suggested)
+        if row is None and self._gaussian and self._can_fit() and len(self._costs) < GAUSSIAN_UNTIL:
+            rows = self._prospects()[0]
+            row = int(rows[np.argmax(self._gaussian.improvement(rows, self._costs, self._pending))])
         if row is None and (self._asked % RANDOM_EVERY == 0 or not self._can_fit()):
             row = self._explore()
         if row is None and len(self._costs) < self._fitted_at + self._refit_interval():
@@ -101,11 +116,13 @@ class Search:
             self._ranked = deque(self._rank())
             row = self._ranked.popleft()
         self._open[row] = False
+        self._pending = [*self._pending[-MOST_PENDING:], row]
         return row
 
     def tell(self, row: int, cost: float | None) -> None:
         """A cost is a time, in any unit. None means that the row failed."""
         self._open[row] = False
+        self._pending = [other for other in self._pending if other != row]
         self._costs[row] = np.inf if cost is None else cost
 
     def _next(self, rows: deque[int]) -> int | None:
@@ -153,20 +170,25 @@ class Search:
         data = xgboost.DMatrix(features, targets, nthread=1)
         return xgboost.train({**BOOSTER, "seed": self._rng.integers(2**31)}, data, ROUNDS)
 
+    def _prospects(self) -> tuple[Rows, NDArray[np.intp]]:
+        """Open rows to score, and in how many knobs each differs from one of the best three."""
+        best = sorted(self._costs, key=self._costs.__getitem__)[:3]
+        from_best = np.min([self._distance(slice(None), row) for row in best], axis=0)
+        near = np.flatnonzero(self._open & (from_best <= 2))
+        rows = np.union1d(self._sample(SCORED_ROWS), self._rng.permutation(near)[:SCORED_ROWS])
+        return rows, from_best[rows]
+
     def _rank(self) -> list[int]:
         self._fitted_at = len(self._costs)
         tried, costs = np.array(list(self._costs)), np.array(list(self._costs.values()))
         # Cubed, so that the model spends itself on telling the fast rows apart.
         model = self._fit(self._features[tried], (costs.min() / costs) ** 3)
-        distances = [self._distance(slice(None), row) for row in tried[np.argsort(costs)[:3]]]
-        from_best = np.min(distances, axis=0)
-        near = np.flatnonzero(self._open & (from_best <= 2))
-        rows = np.union1d(self._sample(SCORED_ROWS), self._rng.permutation(near)[:SCORED_ROWS])
+        rows, from_best = self._prospects()
         scores = model.inplace_predict(self._features[rows])
         if self._prior is not None:
             scores += self._prior[rows] ** 2 * FIRST_FIT / (FIRST_FIT + len(tried))
         scores += self._rng.normal(0, 0.01, len(rows))
-        return self._batch(rows, scores, from_best[rows])
+        return self._batch(rows, scores, from_best)
 
     def _batch(self, rows: Rows, scores: Floats, from_best: NDArray[np.intp]) -> list[int]:
         """The best predictions anywhere, in turns with the best neighbours of the best three."""

@@ -18,6 +18,7 @@ from remote_tune.records.entries import Key, Record, key_of
 from remote_tune.records.speedup import Speedup
 from remote_tune.records.store import Records
 from remote_tune.schedules.candidates import Candidate, Candidates
+from remote_tune.schedules.registry import BUILT_IN
 from remote_tune.search.strategy import Search
 from remote_tune.tuning import watchdog
 from remote_tune.tuning.client import TrackerClient
@@ -26,7 +27,8 @@ from remote_tune.tuning.default_reference import DefaultAsReference
 from remote_tune.tuning.results import Failure, TuneResult
 
 FINALISTS = 4
-LOSER_FACTOR = 1.5  # times the best; a slower candidate is not timed again
+MOST_SAMPLES = 7  # in the search; the best few are timed again anyway
+LOSER_FACTOR = 1.3  # times the best; a slower candidate is not timed again
 DOUBTED = 8  # of the fastest trials, those that were disturbed are timed again
 CLEAR_GAIN, SOME_GAIN = 0.95, 0.99
 REGROUPINGS = 3  # other work-group sizes to try for a kernel that is clearly the best so far
@@ -84,9 +86,8 @@ class Task:
         self._by_program: dict[str, Record | None] = {}
         self._rechecked: set[int] = set()
         self._asked, self._runs_whole = 0, False
-        self._search = Search(
-            candidates.features(), len(candidates.knob_names), seed, candidates.prior
-        )
+        is_ours, knobs = candidates.spaces[0][0] in BUILT_IN, len(candidates.knob_names)
+        self._search = Search(candidates.features(), knobs, seed, candidates.prior, is_ours)
         self._search.suggest([candidates.default])
         for record in records.trials(self._study):
             row = candidates.find(record.template, record.revision, record.config)
@@ -150,7 +151,9 @@ class Task:
         self._by_program[digest] = None
         # The default's own time is what every gain is measured from.
         cutoff_ms = LOSER_FACTOR * (self.best_ms or 0.0) * (row != self.candidates.default)
-        trial = self.trial_in_turns([row], [program], Timing(cutoff_ms=cutoff_ms))
+        trial = self.trial_in_turns(
+            [row], [program], Timing(max_samples=MOST_SAMPLES, cutoff_ms=cutoff_ms)
+        )
         return dataclasses.replace(trial, fetch=self._test_data.compared)
 
     def trial_in_turns(

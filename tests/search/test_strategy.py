@@ -13,8 +13,8 @@ GRID = np.array(list(itertools.product(range(10), repeat=4)), np.float32)
 COSTS = 1 + ((GRID - [7, 2, 5, 3]) ** 2).sum(axis=1) / 4
 
 
-def best_after(trials, seed, experience=None):
-    search, best = Search(GRID, 4, seed), np.inf
+def best_after(trials, seed, experience=None, is_estimate=True):
+    search, best = Search(GRID, 4, seed, is_estimate=is_estimate), np.inf
     if experience:
         search.learn_from(experience)
     for _ in range(trials):
@@ -29,6 +29,10 @@ def test_the_model_beats_chance():
     assert np.mean([best_after(64, seed) for seed in range(5)]) - 1 < (np.mean(chance) - 1) / 2
 
 
+def test_with_no_estimate_the_best_is_found_in_few_trials():
+    assert np.mean([best_after(32, seed, is_estimate=False) for seed in range(3)]) < 1.3
+
+
 def test_experience_shortens_the_search():
     rows = np.random.default_rng(0).choice(len(GRID), 200)
     past = Experience(GRID[rows], 1 / COSTS[rows])
@@ -41,9 +45,9 @@ def test_a_seed_fixes_the_order():
 
 
 @settings(max_examples=20)
-@given(st.integers(1, 40), st.integers(1, 5), st.booleans())
-def test_each_allowed_row_is_asked_exactly_once(size, at_once, all_fail):
-    search, asked = Search(GRID[:size], 4, 0, prior=1 / COSTS[:size]), []
+@given(st.integers(1, 40), st.integers(1, 5), st.booleans(), st.booleans())
+def test_each_allowed_row_is_asked_exactly_once(size, at_once, all_fail, is_estimate):
+    search, asked = Search(GRID[:size], 4, 0, 1 / COSTS[:size], is_estimate), []
     search.forbid(np.arange(size) % 7 == 6)
     search.suggest([0, 0])
     while rows := [row for _ in range(at_once) if (row := search.ask()) is not None]:
