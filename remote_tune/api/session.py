@@ -96,7 +96,8 @@ class Session:
         self._check, self.notify = lambda: None, notify
         with contextlib.ExitStack() as self._stack:
             # First, so that they can load TVM while the board is being found.
-            self._builders = self._stack.enter_context(contextlib.closing(Builders(builders)))
+            self._builders = Builders(builders, board_is_here=key is ssh is adb is None)
+            self._stack.callback(self._builders.close)
             if key is None:
                 pair = self._stack.enter_context(
                     LocalPair(simulate, ssh=ssh, adb=adb, notify=notify)

@@ -8,7 +8,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -28,6 +28,8 @@ from remote_tune.program.program import Buffer, Kernel, Launch, Program, Role
 from remote_tune.runtime import toolchain
 from remote_tune.runtime.platforms import Platform
 
+T = TypeVar("T")
+
 MIN_SHARED_OPERATIONS = 1 << 15  # below this, waking the other threads costs more than it saves
 
 
@@ -46,8 +48,10 @@ def _named(stem: str, text: str) -> str:
 
 
 class ProgramBuilder:
-    def __init__(self, device: Device, threads: int) -> None:
-        self.device, self.threads = device, threads
+    """Builders of one workload's candidates may share `stages`, which starts empty."""
+
+    def __init__(self, device: Device, threads: int, stages: dict[Any, Any] | None = None) -> None:
+        self.device, self.threads, self._stages = device, threads, stages
         self.label = ""  # given to the launches that follow
         self._known: dict[str, Array] = {}
         self._makers: dict[str, Callable[[], bytes]] = {}  # of a CPU's object files
@@ -127,6 +131,26 @@ class ProgramBuilder:
             size = tuple(map(math.prod, zip(call.groups, call.local, strict=True)))
             launch = Launch(call.kernel.name, args, size, call.local, label=self.label)
             self.launch(call.kernel, launch)
+
+    def stage(self, name: str, emit: Callable[[], T]) -> T:
+        """Adds what is the same in every configuration, so that a search writes it only once."""
+        if self._stages is None:
+            return emit()
+        tables: list[dict[str, Any]] = [self._buffers, self._known, self._kernels]
+        tables += [self._makers, self._listings]
+        if (key := (name, *self._buffers)) not in self._stages:
+            before, first = [set(table) for table in tables], len(self._launches)
+            result = emit()
+            added = [
+                {x: t[x] for x in t if x not in old} for t, old in zip(tables, before, strict=True)
+            ]
+            self._stages[key] = result, added, self._launches[first:]
+            return result
+        result, added, launches = self._stages[key]
+        for table, entries in zip(tables, added, strict=True):
+            table.update(entries)
+        self._launches += launches
+        return result
 
     def launch(self, kernel: Kernel, launch: Launch) -> None:
         self._kernels[kernel.name] = kernel

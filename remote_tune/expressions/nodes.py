@@ -5,6 +5,7 @@ bounds, which is what lets a reshape of a transpose of a slice come out as plain
 or a condition whose value is known is a Python int or bool.
 """
 
+import functools
 import math
 import weakref
 import zlib
@@ -19,6 +20,8 @@ Expr = Any  # a Node, or a Python number where the value is already known
 Terms = dict["Node", int]
 
 _nodes: "weakref.WeakValueDictionary[tuple[Any, ...], Node]" = weakref.WeakValueDictionary()
+# Kernels of one workload do the same arithmetic on the same indices, again and again.
+_remembered = functools.lru_cache(maxsize=1 << 14, typed=True)
 
 
 def _operator(op: str, swapped: bool = False) -> Callable[["Node", Expr], Expr]:
@@ -243,6 +246,7 @@ def _rejoined(digit: Node, terms: Terms) -> Expr:
     return None
 
 
+@_remembered
 def _index_op(op: str, a: Expr, b: Expr = None) -> Expr:
     if op in ("add", "sub"):
         (terms, offset), (more, extra) = terms_of(a), terms_of(b)
@@ -309,6 +313,7 @@ def _pulled_out(x: Expr, divisor: int) -> tuple[Expr, Expr]:
     return linear(whole, shift), rest - shift * divisor
 
 
+@_remembered
 def _divide(x: Node, divisor: int) -> Expr:
     whole, rest = _pulled_out(x, divisor)
     if bounds(rest)[1] < divisor:
@@ -322,6 +327,7 @@ def _divide(x: Node, divisor: int) -> Expr:
     return whole + make("floordiv", INDEX, 1, (rest,), divisor, 0, rest.high // divisor)
 
 
+@_remembered
 def _remainder(x: Node, divisor: int) -> Expr:
     _, rest = _pulled_out(x, divisor)
     if bounds(rest)[1] < divisor:

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +27,11 @@ def limits_for(workload: Workload, target: Target) -> Limits:
         return Limits.of(target, workload.dtype, workload.sum, workload.reduce_range)
     dtype = workload.results[0].dtype
     return Limits.of(target, dtype if is_float(dtype) else "float32")
+
+
+@lru_cache(maxsize=64)
+def _stages(workload: str, target: Target) -> dict[Any, Any]:
+    return {}
 
 
 @dataclass(frozen=True)
@@ -60,7 +66,9 @@ class Candidate:
         return self.emit().listing()
 
     def emit(self) -> ProgramBuilder:
-        builder = ProgramBuilder(self.target.device, self.target.threads)
+        builder = ProgramBuilder(
+            self.target.device, self.target.threads, _stages(str(self.workload), self.target)
+        )
         tensors = Tensors({t.name: builder.declare(t, t.name) for t in self.workload.tensors})
         limits = limits_for(self.workload, self.target)
         self.template.emit(builder, self.workload, limits, self.config, tensors)

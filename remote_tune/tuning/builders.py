@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import gc
 import importlib
 import logging
 import os
@@ -23,8 +24,11 @@ from remote_tune.workloads.base import Operator
 
 MAX_DEFAULT_BUILDERS = 4  # each takes about 250 MB
 MAX_BUILDERS = 256
+# Timings on this machine come first. Elsewhere, builders must not starve on a busy host.
+BESIDE_TRIALS, POLITE = 19, 3  # niceness
 STARTING_S = 1.0  # about what it costs to start them
 QUEUE_CLOSING_S = 0.5
+GC_THRESHOLD = 50_000  # allocations; at the usual 700, a builder keeps walking all of TVM
 
 T = TypeVar("T")
 
@@ -51,12 +55,13 @@ def build(candidate: Buildable) -> Built:
         return Built(None, f"{type(error).__name__}: {error}"[-2000:], time.monotonic() - started)
 
 
-def _prepare(parent: int, modules: Sequence[str]) -> None:
+def _prepare(parent: int, niceness: int, modules: Sequence[str]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     follow_parent(parent)
     for module in modules:
         importlib.import_module(module)
-    os.nice(19)  # the board may be this very machine, and its timings come first
+    gc.set_threshold(GC_THRESHOLD)
+    os.nice(niceness)
 
 
 @atexit.register
@@ -76,7 +81,8 @@ class Builders:
     With "auto" they do both at once, for a job that is sure to need them.
     """
 
-    def __init__(self, where: int | str | None = None) -> None:
+    def __init__(self, where: int | str | None = None, board_is_here: bool = False) -> None:
+        self._niceness = BESIDE_TRIALS if board_is_here else POLITE
         self._stack, self._built_here_s = contextlib.ExitStack(), 0.0
         text = str("auto" if where is None else where).strip().lower()
         if text == "auto":
@@ -127,7 +133,7 @@ class Builders:
         executor = loky.ProcessPoolExecutor(
             self.count,
             initializer=_prepare,
-            initargs=(os.getpid(), modules),
+            initargs=(os.getpid(), self._niceness, modules),
             env={"OPENBLAS_NUM_THREADS": "1"},
         )
         self._stack.callback(executor.shutdown, kill_workers=True)

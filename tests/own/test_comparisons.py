@@ -33,7 +33,7 @@ X = np.linspace(1, 2, 256, dtype=np.float32)
 def kernel(compare, dtype="float32"):
     sums = Argument(dtype, 8, output=True, compare=compare)
     options = {"parameters": {"GROUPS": [2, 8], "SKIP": [0, 1]}, "reference": np.sum}
-    return OpenCLKernel(SOURCE, "total", {"x": X, "sums": sums}, "GROUPS", 1, **options)
+    return OpenCLKernel(SOURCE, "total", {"x": X, "sums": sums}, "GROUPS", local_size=1, **options)
 
 
 def test_a_file_says_that_partial_sums_are_compared_by_their_total(home, tmp_path):

@@ -60,7 +60,7 @@ class TiledTemplate(Template):
         config: Config,
         tensors: Tensors,
     ) -> None:
-        a, b = self.operands(builder, workload, limits, tensors)
+        a, b = builder.stage(self.name, lambda: self.operands(builder, workload, limits, tensors))
         c, epilogue = self.placed(workload, a), Epilogue.of(workload, limits, tensors)
         tiles_for(limits).emit(builder, self.name, c, limits, config, a, b, epilogue)
 

@@ -146,11 +146,12 @@ class Winograd(TiledTemplate):
         config: Config,
         tensors: Tensors,
     ) -> None:
-        a, b = self.operands(builder, conv, limits, tensors)
+        a, b = builder.stage(self.name, lambda: self.operands(builder, conv, limits, tensors))
         c = self.contraction(conv)
         products = builder.scratch("products", self._span**2 * c.batch[0].out, conv.dtype)
         tiles_for(limits).emit(builder, self.name, c, limits, config, a, b, Epilogue(products))
-        self._outputs(builder, conv, limits, products, Epilogue.of(conv, limits, tensors))
+        epilogue = Epilogue.of(conv, limits, tensors)
+        builder.stage(self.name, lambda: self._outputs(builder, conv, limits, products, epilogue))
 
     def _tiles(self, conv: Conv2d) -> tuple[int, int, int]:
         sizes = conv.output_sizes
