@@ -28,7 +28,7 @@ from remote_tune.workloads.base import Workload
 COLD_BYTES, X86_COLD_BYTES = 8 << 20, 48 << 20
 FIRST_GUESS_MS = 15.0  # at a model's time; it makes the first heat three runs long
 
-UNSEARCHED = "nothing was searched: compiling and checking the model took the time. Give more"
+UNSEARCHED = "nothing was searched: compiling and checking used up the time. Give a longer --time"
 ONLY_DEFAULTS = "nothing was searched: the budget allowed only each layer's default"
 SPENT = "it stopped early, since little was left to gain"
 
