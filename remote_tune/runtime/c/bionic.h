@@ -38,6 +38,7 @@ enum {
 };
 enum { CLOCK_MONOTONIC = 1, FUTEX_WAIT_PRIVATE = 128, FUTEX_WAKE_PRIVATE };
 enum { SYS_futex = 98, SYS_sched_setaffinity = 122, SYS_sched_getaffinity, SYS_memfd_create = 279 };
+enum { MAP_POPULATE = 0x8000 };
 enum { AT_HWCAP = 16, AT_HWCAP2 = 26 };
 enum { RTLD_LOCAL, RTLD_NOW = 2, PTHREAD_ONCE_INIT = 0 };
 

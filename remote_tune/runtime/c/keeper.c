@@ -7,6 +7,7 @@
 #include "status.h"
 
 enum { POLL_MS = 100, PULSE_MS = 1000, REAP_MS = 5000, LOG_TAIL_BYTES = 600 };
+enum { KEPT_BYTES = 64 << 20 };
 
 /* runtime/answers.py has the same numbers. */
 enum fate { ANSWERED, EXITED, SIGNALLED, OVERDUE, OVERSIZED };
@@ -41,6 +42,11 @@ static _Noreturn void become_child(pid_t keeper, int requests, int answers, int 
     int score =
         open("/proc/self/oom_score_adj", O_WRONLY); /* Linux should pick this process first */
     if (score >= 0) write_all(score, "1000", 4), close(score);
+#ifdef __GLIBC__
+    /* Page faults would be most of a trial's overhead, so its buffers are kept for the next. */
+    mallopt(M_MMAP_THRESHOLD, KEPT_BYTES / 4);
+    mallopt(M_TRIM_THRESHOLD, KEPT_BYTES);
+#endif
     close(STDIN_FILENO);
     open("/dev/null", O_RDONLY);
     dup2(log, STDOUT_FILENO);

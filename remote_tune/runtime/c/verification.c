@@ -12,7 +12,7 @@ int view_tensor(const char *path, const buffer *item, bytes *out) {
         status =
             fail(MALFORMED, "%s needs %zu bytes and was given %lld", item->name, item->bytes, size);
     } else if (size) {
-        void *data = mmap(NULL, item->bytes, PROT_READ, MAP_PRIVATE, file, 0);
+        void *data = mmap(NULL, item->bytes, PROT_READ, MAP_PRIVATE | MAP_POPULATE, file, 0);
         if (data == MAP_FAILED) status = no_memory();
         else *out = (bytes){data, item->bytes};
     }
