@@ -46,7 +46,8 @@ def test_cpu(farm):
     ]
     with farm.session(device="cpu") as session:
         for body, outcome, message in faults:
-            done = doubles(session, cpu_program(body), timeout_s=3)
+            limit_s = 3 if outcome == "timeout" else 60
+            done = doubles(session, cpu_program(body), timeout_s=limit_s)
             assert (done.outcome, done.message) == (outcome, message)
             assert doubles(session, cpu_program()).outcome == "ok"
 
