@@ -183,6 +183,11 @@ class KernelWriter(ABC):
         value = make("load", tensor.dtype, lanes, (where,), access)
         return self.let(nodes.cast(value, dtype or self.dtype))
 
+    def prefetch(self, tensor: Tensor, index: Expr) -> None:
+        """Ask a CPU to bring a line into its second cache. The place need not exist."""
+        access, where = Access(self._use(tensor), next(self._numbers)), index + tensor.offset
+        self.let(make("prefetch", tensor.dtype, 1, (constant(where, INDEX),), access))
+
     def gather(
         self, tensor: Tensor, index: Expr, lanes: int, valid: int, stride: int = 1, dtype: str = ""
     ) -> Node:

@@ -150,6 +150,10 @@ class Instructions:
             return name
         if op == "load":
             return self._load(node)
+        if op == "prefetch":  # data, to be read, at the second level
+            pointer = self.address(node.value.name, node.dtype, args[0])
+            self.line(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 2, i32 1)")
+            return "poison"
         if op in ("splat", "shuffle"):
             return self._shuffle(node, node.value or (0,) * node.lanes)
         if op == "cast":

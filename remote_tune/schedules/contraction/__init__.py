@@ -22,6 +22,8 @@ from remote_tune.schedules.epilogue import Epilogue
 from remote_tune.schedules.microkernels import MicroKernel
 from remote_tune.workloads.numerics import Numerics
 
+LINE_BYTES = 64  # of a cache
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -235,6 +237,21 @@ class Panel:
     tensor: Tensor
     start: Expr
     padded: bool  # whether whole vectors may be read past the last column
+    ahead: "Ahead | None" = None
+
+
+@dataclass(frozen=True)
+class Ahead:
+    """The tiles that share a block of weights each fetch a share of the next block's lines."""
+
+    distance: Expr  # from an element to the same element of the next block
+    tile: Expr
+    tiles: int
+
+    def fetch(self, k: KernelWriter, tensor: Tensor, start: Expr, count: int) -> None:
+        line = LINE_BYTES // np.dtype(tensor.dtype).itemsize
+        for number in range(0, ceil_div(count, line), self.tiles):
+            k.prefetch(tensor, start + self.distance + (self.tile + number) * line)
 
 
 @dataclass(frozen=True)
@@ -296,6 +313,8 @@ class Tile:
             ]
             rows = [(r, x) for r, run in zip(readers, runs, strict=True) for x in run.offsets]
             origin = k.let(panel.start + start.b)
+            if panel.ahead:
+                panel.ahead.fetch(k, panel.tensor, origin, len(steps) * depth[-1].b)
             for step in steps:
                 vectors = [self._vector(panel, origin + (step.b + x), x) for x in self.starts]
                 for sums, (reader, offset) in zip(self.sums, rows, strict=True):

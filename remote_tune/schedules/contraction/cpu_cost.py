@@ -6,12 +6,12 @@ It chooses the default and the first trials. The core has two multiply-add units
 import numpy as np
 
 from remote_tune.schedules.bounds import ceil_div
-from remote_tune.schedules.contraction import Contraction, volume
+from remote_tune.schedules.contraction import LINE_BYTES, Contraction, volume
 from remote_tune.schedules.limits import Limits
 from remote_tune.search.space import Column
 
 # Typical of these boards.
-L1_BYTES, L2_BYTES, LINE_BYTES = 32 << 10, 512 << 10, 64
+L1_BYTES, L2_BYTES = 32 << 10, 512 << 10
 UNITS = 2
 LATENCY = 4.5  # of a multiply-add, which no step of the sum can beat
 LOAD_COST = 1.25  # in multiply-adds: a load port is seldom as well fed
@@ -31,9 +31,11 @@ SLIVER_PAST_L1, BLOCK_PAST_L1 = 0.05, 0.02  # a tile's rows of `a`; a block of `
 BLOCK_PAST_L2, USABLE_L2 = 0.12, 0.6  # the rest of L2 holds `a` and the output
 REUSING_ROWS = 8  # with no more rows than this, `b` streams through wherever it is
 STRIDED_PANEL, STRIDED_STEPS = 0.3, 64  # read in place, a longer one evicts itself
+PREFETCHING, HIDDEN = 0.005, 0.8  # its instructions; the share of a wait for weights that it saves
 
 # Bytes a cycle.
-FROM_L2, FROM_MEMORY, OF_PANELS = 128, 48, 24
+FROM_L2, FROM_MEMORY, OF_PANELS, OF_COLD_WEIGHTS = 128, 48, 24, 8
+TO_A_TILE = 18  # of a block that does not stay in the first cache
 GATHERING = 6  # packing that must pick its elements is this many times slower
 
 
@@ -56,7 +58,9 @@ def step_cycles(rows: Column, vectors: Column, unroll: Column) -> Column:
 def _in_registers(x: dict[str, Column], c: Contraction, limits: Limits) -> Column:
     columns, height, unroll = c.columns.extent, x["tile_rows"], x["unroll"]
     whole, tail = np.divmod(columns, x["tile_columns"])
-    steps = whole * step_cycles(height, x["vectors"], unroll)
+    is_far = (x["b_block_bytes"] > L1_BYTES / 2) & (volume(c.rows) > REUSING_ROWS)
+    feeding = is_far * x["tile_columns"] * limits.itemsize / TO_A_TILE
+    steps = whole * np.maximum(step_cycles(height, x["vectors"], unroll), feeding)
     steps += step_cycles(height, ceil_div(tail, limits.lanes), unroll)
     total = x["row_tiles"] * volume(c.depth) * steps
     shuffled = TRANSPOSED_STORE * ceil_div(height, TRANSPOSED_ROWS) * TRANSPOSED_ROWS / height
@@ -86,8 +90,10 @@ def _with_memory(total: Column, x: dict[str, Column], c: Contraction, limits: Li
     total *= 1 + BLOCK_PAST_L2 * is_past_l2 * (rows > REUSING_ROWS)
     a_speed = np.where(a_bytes / x["row_blocks"] > L2_BYTES / 2, FROM_MEMORY, FROM_L2)
     total += a_bytes * x["column_blocks"] / a_speed + b_bytes * x["row_blocks"] / OF_PANELS
-    if c.constant:
-        return total
+    if c.constant:  # in a model, the other layers have pushed the weights out of the caches
+        waiting, fits = b_bytes / OF_COLD_WEIGHTS, 2 * block < L2_BYTES * USABLE_L2
+        hidden = HIDDEN * np.minimum(waiting, total) * fits - PREFETCHING * total
+        return total + waiting - hidden * x["prefetch"]
     packing = b_bytes / OF_PANELS * (1 if c.can_read_in_place else GATHERING) * x["row_blocks"]
     return np.where(
         x["pack"], total + packing, total * (1 + STRIDED_PANEL * (steps > STRIDED_STEPS))

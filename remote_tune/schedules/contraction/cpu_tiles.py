@@ -8,8 +8,16 @@ from remote_tune.compiler.tensor import Tensor
 from remote_tune.expressions.nodes import Expr
 from remote_tune.schedules import contraction
 from remote_tune.schedules.bounds import bound_tiles, ceil_div, divisors
-from remote_tune.schedules.contraction import Contraction, Offsets, Panel, RowRun, Tile, volume
-from remote_tune.schedules.contraction.cpu_cost import cycles
+from remote_tune.schedules.contraction import (
+    Ahead,
+    Contraction,
+    Offsets,
+    Panel,
+    RowRun,
+    Tile,
+    volume,
+)
+from remote_tune.schedules.contraction.cpu_cost import L1_BYTES, cycles
 from remote_tune.schedules.epilogue import Epilogue
 from remote_tune.schedules.limits import Limits
 from remote_tune.schedules.microkernels import MicroKernel
@@ -97,6 +105,9 @@ def add_knobs(space: Space, c: Contraction, limits: Limits) -> None:
         "a thread's own copies would be larger than any of these boards' caches",
         private <= max(MAX_PRIVATE_BYTES, private.min()),
     )
+    space.option(
+        "prefetch", 0, [1] * (c.constant and size * columns * depth * volume(c.batch) > L1_BYTES)
+    )
     space.columns["cycles"] = cycles(space.columns, c, limits)
 
 
@@ -106,6 +117,8 @@ def describe(config: Config, rows: str, columns: str) -> str:
         f"register tiles of {config['tile_rows']} {rows} x {config['tile_columns']} {columns}, "
         f"unrolled {config['unroll']} deep, in {blocks} cache blocks; "
         f"the vector operand is {'packed' if config['pack'] else 'read in place'}"
+        + ", and fetched a block ahead"
+        * config.get("prefetch", 0)
     )
 
 
@@ -184,14 +197,14 @@ class _Block:
                 row = k.let(
                     k.min((self.first_tile + number) * self.height, volume(c.rows) - self.height)
                 )
-                runs = self._rows(start, row)
+                runs, ahead = self._rows(start, row), self._ahead(part, number)
                 for index in k.range(self.panels):
                     column = k.let((self.first_panel + index) * self.width)
                     here = start.moved(c.columns, column).moved(
                         dataclasses.replace(c.rows[-1], a=0), row
                     )
                     first = index * panel_size if packs_here else here.b
-                    panel = Panel(panels, k.let(first), bool(self.config["pack"]))
+                    panel = Panel(panels, k.let(first), bool(self.config["pack"]), ahead)
                     slot = k.let((number * self.most_panels + index) * area)
                     for valid in contraction.panel_cases(k, column, self.width, c.columns.extent):
                         tile = Tile(k, self.micro, self.height, valid, self.lanes)
@@ -207,6 +220,16 @@ class _Block:
                                 tile.finish(epilogue, c, here.out, here.bias, range(self.height))
                             else:
                                 self._move_sums(tile, partial, slot, save=True)
+
+    def _ahead(self, part: Expr, number: Expr) -> Ahead | None:
+        """After the last part of the depth come the next block's panels."""
+        if not self.config.get("prefetch"):
+            return None
+        size, parts = volume(self.depth) * self.width, self.config["depth_blocks"]
+        is_last = self.k.max(part - (parts - 2), 0)
+        return Ahead(
+            size + is_last * ((self.most_panels - 1) * size * parts), number, self.most_tiles
+        )
 
     def _rows(self, start: Offsets, row: Expr) -> list[RowRun]:
         k, rows = self.k, self.c.rows
