@@ -98,7 +98,9 @@ class Vectoriser:
             return quotient if node.op == "floordiv" else args[0] - quotient * node.value
         if node.op == "cast":
             return nodes.cast(args[0], "int32" if node.dtype == INDEX else node.dtype)
-        return nodes.select(*args, dtype="int32") if node.op == "select" else apply(node.op, *args)
+        if node.op == "select":
+            return nodes.select(args[0], args[1], args[2], "int32")
+        return apply(node.op, *args)
 
     def _read(self, node: Node) -> Node:
         k, tensor, (index,) = self._k, node.value, node.args

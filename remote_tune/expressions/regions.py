@@ -27,7 +27,7 @@ def regions(formula: Formula, most: int = MAX_REGIONS) -> list[tuple[Shape, Form
         shift = [first * (n == axis) for n in range(len(shape))]
         part = Formula.of(
             shape, lambda *i, s=shift: formula.at([*map(sum, zip(i, s, strict=True))])
-        )  # type: ignore[misc]
+        )
         for start, inner in regions(part, most // (len(cuts[axis]) + 1)):
             found.append((tuple(map(sum, zip(start, shift, strict=True))), inner))
     return found

@@ -67,7 +67,7 @@ def rebuilt(node: Node, operands: Sequence[Expr]) -> Expr:
     if op == "cast":
         return cast(args[0], node.dtype)
     if op == "select":
-        return select(*args)
+        return select(args[0], args[1], args[2])
     if node.value is None and op not in ("splat", "bitcast"):
         return apply(op, *args)
     if op == "splat":

@@ -147,8 +147,8 @@ class _Nest:
             body = self._keep_terms(k, code, body, place, lanes)
             code.hoist(body, self.row)
             for inner, count in self._along_row(k, lanes):
-                parts = (rewriting.substitute(x, inner) for x in (body, place))
-                self._store(k, code.inside(), *parts, count)
+                value, target = (rewriting.substitute(x, inner) for x in (body, place))
+                self._store(k, code.inside(), value, target, count)
 
     def _vectors(
         self, k: KernelWriter, values: dict[Node, Expr]
@@ -193,8 +193,8 @@ class _Nest:
             if is_varied and term in parts and weight(term) > 1 and term.dtype == place.dtype:
                 code.hoist(term, self.row)
                 for inner, count in self._along_row(k, lanes):
-                    here = (rewriting.substitute(x, inner) for x in (term, place))
-                    self._store(k, code.inside(), *here, count)
+                    value, target = (rewriting.substitute(x, inner) for x in (term, place))
+                    self._store(k, code.inside(), value, target, count)
                 kept = {term: place, total.args[0]: rewriting.substitute(place, steps)}
                 return constant(rewriting.replace(body, kept), body.dtype)
         return body

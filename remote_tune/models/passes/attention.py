@@ -56,7 +56,8 @@ def _fused(graph: Graph, second: Layer) -> list[Layer]:
     views = [
         Compute((), inlining.like(x, f.shape), f) for x, f in zip(operands, plain, strict=True)
     ]
-    workload = Attention(*(view.output.shape for view in views))
+    query, key, value = (view.output.shape for view in views)
+    workload = Attention(query, key, value)
     named = {name: x.output for name, x in zip(("query", "key", "value"), views, strict=True)}
     origins = inlining.joined(first.origins, *(x.origins for x in between[::-1]))
     output = inlining.like(second.output, workload.output_shape)

@@ -51,7 +51,7 @@ def _unpadded(formula: Formula) -> tuple[Formula, tuple[int, ...]] | None:
                 ends[places.index(axis)][side] = limit.value + (side == 0)
     (top, bottom), (left, right) = ends
     shifted, sizes = (places[0] - top, places[1] - left), (bottom - top, right - left)
-    if min(sizes) < 1 or select(is_inside(shifted, sizes), *body.args[1:]) is not body:
+    if min(sizes) < 1 or select(is_inside(shifted, sizes), body.args[1], body.args[2]) is not body:
         return None
 
     def inside(n: Expr, y: Expr, x: Expr, c: Expr) -> Node:

@@ -91,7 +91,8 @@ def _moved_in(x: Node, scale: Scale, dtype: str, steps: Steps) -> Node:
         limit = {"low" if x.op == "max" else "high": number(found[1])}
         return _moved_in(found[0], scale, dtype, dataclasses.replace(steps, **limit))  # type: ignore[arg-type]
     if x.op == "select" and not rewriting.reads(x.args[0]):
-        return select(x.args[0], *(_moved_in(y, scale, dtype, steps) for y in x.args[1:]))
+        chosen, otherwise = (_moved_in(y, scale, dtype, steps) for y in x.args[1:])
+        return select(x.args[0], chosen, otherwise)
     if x.op == "reduce" and x.value in ("min", "max"):
         term = _moved_in(x.args[0], scale, dtype, steps)
         if not any(part.op == "requantize" for part in rewriting.walk(term)):

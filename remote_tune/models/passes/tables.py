@@ -24,8 +24,8 @@ def tabulate(graph: Graph) -> Graph:
 def _tabulated(layer: Layer) -> Layer:
     if not isinstance(layer, Compute) or layer.output.dtype not in BYTES:
         return layer
-    body, (byte, *others) = layer.formula.body, rewriting.reads(layer.formula.body) or [None]
-    if byte is None or others or byte.dtype not in BYTES or layer.formula.reductions:
+    reads = rewriting.reads(body := layer.formula.body)
+    if len(reads) != 1 or (byte := reads[0]).dtype not in BYTES or layer.formula.reductions:
         return layer
     every = Value("every byte", (256,), byte.dtype, np.arange(256).astype(byte.dtype))
     function = Formula.of((256,), lambda n: rewriting.replace(body, {byte: every.at(n)}))

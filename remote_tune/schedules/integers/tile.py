@@ -53,7 +53,7 @@ class IntegerTile:
         """`rows` are where each starts in the left operand. Paired steps share a 16-bit sum."""
         self._k, self._micro, self._valid, self._count = k, micro, valid, len(rows)
         self._together = 2 if is_paired and micro.takes_two else 1
-        filled = [*rows, *rows[-1:] * (-len(rows) % micro.rows)]
+        filled = [*rows, *[rows[-1]] * (-len(rows) % micro.rows)]
         self._rows = [filled[n : n + micro.rows] for n in range(0, len(filled), micro.rows)]
         self._columns = micro.lanes // micro.rows  # of one vector
         vectors = ceil_div(valid, micro.lanes) * micro.rows
