@@ -21,6 +21,7 @@ from remote_tune.tuning.task import Task
 RANKS = 3  # of each layer's candidates
 MOST_LINEUPS = RANKS + 2
 FINALS_SHARE = 0.25  # of a job's time, unless the least that they need is more
+OVERTIME = 0.05  # of a job's time, rather than waste its search
 MOST_SURVEY_HEATS = 24
 WORTH_TRYING = 1.1  # times its default's time, for a candidate that was timed alone
 WORTH_CHANGING = 0.985  # times its default's time, in the model
@@ -35,22 +36,19 @@ class Decision:
 
 
 class ModelFinals:
-    """`opening` has timed the defaults alone, in `heat_s`. `closing_s` is needed afterwards."""
+    """`opening` has timed the defaults alone. `closing_s` is needed afterwards."""
 
     def __init__(
-        self, job: Job, model: Model, track: Track, opening: Race, heat_s: float, closing_s: float
+        self, job: Job, model: Model, track: Track, opening: Race, closing_s: float
     ) -> None:
         self._job, self._model, self._track, self._opening = job, model, track, opening
         self._default, self._expected_ms = opening.entrants[0].lineup, opening.contest.latency_ms(0)
-        self._heat_s, self._end_s = heat_s, job.budget.seconds - closing_s  # a heat of one entrant
-        self._kinds = len(opening.by_kind(0))
-        self._first_compile_s = track.compile_s
+        self._end_s, self._kinds = job.budget.seconds - closing_s, len(opening.by_kind(0))
+        self.was_hurried = False  # whether no time was left to try what the search had found
 
     def search_until_s(self) -> float:
         """Leaves time for the final, and for as large a survey as the budget bears."""
-        # The first compile may have been recalled from the disk, or have had to load LLVM.
-        compile_s = self._job.build_s * self._kinds or self._first_compile_s
-        final_s, lineup_s = self._final_s(compile_s), compile_s + FEWEST_HEATS * self._heat_s
+        final_s, lineup_s = self._final_s(self._compile_s), self._lineup_s(self._compile_s)
         spare_s = max(0.0, FINALS_SHARE * self._job.budget.seconds - final_s)
         return self._end_s - final_s - min(spare_s, (MOST_LINEUPS + 1) * lineup_s)
 
@@ -58,10 +56,12 @@ class ModelFinals:
         """`incumbent` is what `run` used before this job. None if nothing runs any more."""
         track, lineups = self._track, list(dict.fromkeys(self._lineups(incumbent)))
         lineups = [lineup for lineup in lineups if lineup != self._default]
+        if lineups and self._job.clock() + self._lineup_s(self._compile_s) > self._last_s:
+            lineups, self.was_hurried = [], True
         entrants = [track.enter(self._default)]
         for lineup in lineups:
-            heats_s = FEWEST_HEATS * self._heat_s * (len(entrants) + 1)
-            if len(entrants) > 1 and self._spare_s() < track.compile_s + heats_s:
+            heats_s = FEWEST_HEATS * track.heat_s * len(entrants)
+            if len(entrants) > 1 and self._spare_s() < self._lineup_s(track.compile_s) + heats_s:
                 break
             entrants.append(track.enter(lineup))
         mixture = entrants[-1].lineup
@@ -73,14 +73,26 @@ class ModelFinals:
             finalists.append(track.enter(mixture, keep=True))
 
         def is_over(contest: Contest) -> bool:
-            return contest.is_over(self._job.clock() + self._heat_s * len(finalists) < self._end_s)
+            return contest.is_over(self._job.clock() + track.heat_s * len(finalists) < self._end_s)
 
         if not (race := track.race(finalists, self._expected_ms, is_over)):
             return None
         return Decision(race, race.contest.winner, race.entrants[0].lineup == self._default)
 
+    @property
+    def _compile_s(self) -> float:
+        """A guess from the search. The first compile may have been recalled, or loaded LLVM."""
+        return self._job.build_s * self._kinds
+
+    @property
+    def _last_s(self) -> float:
+        return self._end_s + OVERTIME * self._job.budget.seconds
+
+    def _lineup_s(self, compile_s: float) -> float:
+        return compile_s + self._track.sending_s + FEWEST_HEATS * self._track.heat_s
+
     def _final_s(self, compile_s: float) -> float:
-        return compile_s + 2 * (FEWEST_HEATS + 1) * self._heat_s
+        return self._lineup_s(compile_s) + (FEWEST_HEATS + 2) * self._track.heat_s
 
     def _spare_s(self) -> float:
         return self._end_s - self._job.clock() - self._final_s(self._track.compile_s)
@@ -89,7 +101,7 @@ class ModelFinals:
         """Time that the search could not use makes the survey surer."""
         is_patient = self._job.is_out_of_time or contest.disturbed
         most = MOST_SURVEY_HEATS if is_patient else CALM_HEATS
-        heat_s = self._heat_s * len(contest.heats[0])
+        heat_s = self._track.heat_s * len(contest.heats[0])
         return len(contest.heats) >= most or self._spare_s() < heat_s
 
     def _lineups(self, incumbent: Lineup) -> Iterator[Lineup]:

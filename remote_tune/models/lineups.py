@@ -79,7 +79,9 @@ class Track:
         self._test_data = TestData(job.bench.client, self._target, inputs, {})
         self._entrants: dict[Lineup, Entrant] = {}
         self.failures: dict[Lineup, Measurement] = {}
-        self.compile_s = 0.0  # the last that was done afresh
+        # For one entrant, as last seen: to compile it, to send it, and on the board in a heat.
+        self.compile_s = self.sending_s = self.heat_s = 0.0
+        self._sent: set[Entrant] = set()
 
     def enter(self, lineup: Lineup, keep: bool = False) -> Entrant:
         """With `keep`, a later `run` finds it compiled."""
@@ -141,10 +143,15 @@ class Track:
         trial = self._test_data.trial([x.program for x in entrants], timing, by_launch=True)
         constants = dict.fromkeys(tensor for x in entrants for tensor in x.constants)
         trial = dataclasses.replace(trial, inputs=(*trial.inputs, *constants))
-        future = self._job.bench.submit(trial)
+        began_s, future = self._job.clock(), self._job.bench.submit(trial)
         while not self._job.wait([future], finishing=self._job.has_searched):
             pass
-        return future.result()
+        result = future.result()
+        self.heat_s = result.busy_s / len(entrants)
+        if new := {*entrants} - self._sent:
+            self.sending_s = max(0.0, self._job.clock() - began_s - result.busy_s) / len(new)
+            self._sent |= new
+        return result
 
 
 def _numbered(digests: Sequence[str]) -> Iterator[str]:

@@ -30,6 +30,7 @@ FIRST_GUESS_MS = 15.0  # at a model's time; it makes the first heat three runs l
 
 UNSEARCHED = "nothing was searched: compiling and checking used up the time. Give a longer --time"
 ONLY_DEFAULTS = "nothing was searched: the budget allowed only each layer's default"
+HURRIED = "no time was left to try the search's finds in the whole model: run it again, for longer"
 SPENT = "it stopped early, since little was left to gain"
 
 
@@ -68,18 +69,15 @@ class _Tuning:
         job = self._job
         job.bench.warm_up()
         default = self._track.enter(self._default, keep=True)
-        began_s = job.clock()
         opening = self._track.race([default], FIRST_GUESS_MS, lambda _: True)
-        heat_s = job.clock() - began_s
+        began_s = job.clock()
         try:
             before = self._run_model()
         except Error as error:
             return self._layers_alone(error)
         if not opening:
             return self._layers_alone(None)
-        finals = ModelFinals(
-            job, self._model, self._track, opening, heat_s, job.clock() - began_s - heat_s
-        )
+        finals = ModelFinals(job, self._model, self._track, opening, job.clock() - began_s)
         incumbent = self._incumbent()
         if job.clock() > finals.search_until_s():
             return ModelTuning(job.results(), self._model, before, notes=[UNSEARCHED])
@@ -91,6 +89,7 @@ class _Tuning:
             choice = decision and self._conclude(decision)
             after = self._store(choice) if choice else before
             job.store_sources(job.budget.seconds)
+        notes += [HURRIED] * finals.was_hurried
         notes += [
             f"one choice of schedules was left out: the model ended with {x.outcome}: {x.message}"
             for x in list(self._track.failures.values())[:1]

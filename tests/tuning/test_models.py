@@ -14,6 +14,7 @@ from remote_tune.program.trial import LaunchReport, Measurement
 from remote_tune.records.store import Records
 from remote_tune.schedules.candidates import Candidates
 from remote_tune.tuning import spending
+from remote_tune.tuning.job import Job
 from tests.support.boards import scripted_session
 from tests.support.farm import called, stored
 from tests.support.networks import Network, assert_agrees
@@ -126,6 +127,19 @@ def test_it_says_when_nothing_was_searched(farm, model, budget):
     assert sum(result.trials for result in tuned) == budget.get("trials", 0)
     assert "nothing was searched" in str(tuned)
     assert tuned.run.latency_ms == pytest.approx(2, abs=0.01)
+
+
+def test_finds_that_there_was_no_time_to_try_in_the_model_are_not_used(farm, model, monkeypatch):
+    board = Board(model, changed_ms=(0.5, 0.5))
+    slow = property(lambda job: 1e4 * (sum(len(task.done) for task in job.tasks) > 3))
+    monkeypatch.setattr(Job, "build_s", slow)
+    with scripted_session(farm, board) as session:
+        tuned = tune_model(session, model, time_s=3600, check=False)
+        assert board.in_use(session) == [False, False]
+        assert "no time was left to try" in str(tuned)
+        monkeypatch.setattr(Job, "build_s", 0.0)
+        tune_model(session, model, trials=8, check=False)
+        assert board.in_use(session) == [True, True]
 
 
 @pytest.mark.parametrize("faster", ["cpu", "opencl"])
