@@ -19,6 +19,7 @@ import json
 import os
 import pickle
 import re
+import shutil
 import statistics
 import subprocess
 import sys
@@ -191,5 +192,9 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     arguments = parser.parse_args()
+    built = list(cache_folder().glob("made/zig-*"))
     with empty_records():
+        (made := cache_folder() / "made").mkdir(parents=True)
+        for path in built:
+            shutil.copy(path, made)
         parts[arguments.part](arguments)
