@@ -34,19 +34,18 @@ def compile_or_recall(
 
 
 def _ingredients(model: Model, target: Target, choose: Choose) -> bytes | None:
-    """None if the model has a pass that is known by no name."""
-    terms = {field.name: getattr(model, field.name) for field in dataclasses.fields(model)}
-    del terms["path"], terms["imported"]
+    """None if a pass or a template is not ours: nothing would tell when it is edited."""
     for workload in model.workloads:
         check_fit(workload, target)
-    choices = [
-        (x.template.name, x.config, is_tuned) for x, is_tuned in map(choose, model.workloads)
-    ]
-    facts = _code(), model.imported.digest, model.tensors, target, model.workloads, choices
-    try:
-        return repr(facts).encode() + pickle.dumps(terms)
-    except (AttributeError, pickle.PicklingError):
+    chosen = list(map(choose, model.workloads))
+    parts = [*model.passes, *(type(candidate.template) for candidate, _ in chosen)]
+    if not all(getattr(x, "__module__", "").startswith("remote_tune.") for x in parts):
         return None
+    terms = {field.name: getattr(model, field.name) for field in dataclasses.fields(model)}
+    del terms["path"], terms["imported"]
+    choices = [(x.template.name, x.config, is_tuned) for x, is_tuned in chosen]
+    facts = _code(), model.imported.digest, model.tensors, target, model.workloads, choices
+    return repr(facts).encode() + pickle.dumps(terms)
 
 
 @functools.cache

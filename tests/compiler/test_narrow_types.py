@@ -1,14 +1,16 @@
 """Each core's int8 and float16 instructions are the ones in its kernels, and x86's are exact."""
 
 import dataclasses
+import functools
 import re
 
 import pytest
 
 from remote_tune import load_model
 from remote_tune.api.explanation import profile_target
-from remote_tune.compiler.cpu import objects
+from remote_tune.compiler.cpu import intrinsics, objects
 from remote_tune.models.compiling import compile_model
+from remote_tune.schedules import microkernels
 from remote_tune.schedules.candidates import Candidates
 from remote_tune.schedules.limits import Target
 from remote_tune.workloads.parsing import parse_operator
@@ -56,11 +58,23 @@ def test_a_kernel_has_its_cores_instructions(
     assert not re.search(unwanted, code)
 
 
-@pytest.mark.parametrize("is_bare", [False, True])
-def test_int8_layers_equal_an_integer_reference_on_this_machine(cpu, tmp_path, is_bare):
-    """As it is, and with no feature that its architecture does not promise."""
-    device, model = cpu.device, load_model(integers.save(tmp_path / "m.onnx"))
-    target = with_features(device, device.name, device.cpu.arch, "") if is_bare else cpu.target
+def as_vnni(total, pair):
+    """VPDPBUSD, for a machine that lacks it: unsigned bytes times signed, four to a lane."""
+    left, right = (intrinsics.reinterpreted(x, "int16") for x in pair)
+    halves = [(left & 255, (right << 8) >> 8), ((left >> 8) & 255, right >> 8)]
+    return functools.reduce(intrinsics.multiply_add_pairs("x86.avx2.pmadd.wd"), halves, total)
+
+
+@pytest.mark.parametrize("kind", ["as it is", "with no features", "with VNNI's arithmetic"])
+def test_int8_layers_equal_an_integer_reference_on_this_machine(cpu, tmp_path, monkeypatch, kind):
+    device, target, model = cpu.device, cpu.target, load_model(integers.save(tmp_path / "m.onnx"))
+    if kind == "with no features":
+        target = with_features(device, device.name, device.cpu.arch, "")
+    elif kind == "with VNNI's arithmetic":
+        rows = microkernels.CPU_MICROKERNELS
+        vnni = next(row for row in rows if row.name == "AVX-VNNI")
+        stand_in = dataclasses.replace(vnni, feature="avx2", instruction=as_vnni)
+        monkeypatch.setattr(microkernels, "CPU_MICROKERNELS", (stand_in, *rows))
 
     def default(workload):
         candidates = Candidates(workload, target)

@@ -75,7 +75,7 @@ def test_int8_layers_equal_an_integer_reference(home, tmp_path, monkeypatch, cor
     exported, results = on_core(core, model, feeds, tmp_path)
     for outputs, inputs in zip(results, feeds, strict=True):
         integers.assert_exact(outputs, inputs)
-    assert [workload.dtype for workload in model.workloads] == ["int8"] * 6
+    assert [workload.dtype for workload in model.workloads] == ["int8"] * 7
     assert Candidates(model.workloads[0], exported.target).limits.microkernel.name == CORES[core][2]
 
 

@@ -1,5 +1,7 @@
 """What a user says of a model, and what `run` and `tune` say back."""
 
+import copy
+import dataclasses
 import json
 
 import numpy as np
@@ -170,6 +172,13 @@ def test_a_model_is_compiled_once_unless_something_changes(home, cpu, tmp_path, 
     assert (output(0.25, 2)[0], output(0.5, 3)[0], output(0.5, 2, cut_at="n1")[0]) == (32, 96, 32)
     cpu.tune_all(compiled[0][0].workloads, trials=1)
     assert output(0.5, 2) == (64, "tuned")
+
+
+def test_a_model_with_a_pass_of_ones_own_is_never_recalled(home, cpu, tmp_path, monkeypatch):
+    model = load_model(small_classifier(tmp_path / "m.onnx"))
+    monkeypatch.setattr(caching, "compile_model", lambda *_: "compiled afresh")
+    own = dataclasses.replace(model, passes=(*model.passes, copy.copy))
+    assert assemble_best(own, cpu.target) == "compiled afresh"
 
 
 def test_the_command_starts_its_own_board_while_it_reads(home, tailed):

@@ -12,6 +12,7 @@ narrow = QLinearConv <pads = [1, 1, 1, 1], strides = [2, 2]> (image, 0.5, low, e
 deep = ConvInteger <pads = [2, 2, 2, 2], group = 19> (image, each, high)
 thin = QLinearConv <pads = [1, 1, 1, 1], group = 19> (image, 0.5, nine, small, 0.25, none, 64.0, low)
 long = MatMulInteger (rows, tall, high)
+mild = MatMulInteger (rows, seven, low)
 short = QLinearMatMul (rows, 0.5, low, level, 0.0003, none, 1.0, nine)
 """
 SHAPES = {"image": (1, 19, 5, 7), "rows": (5, 301)}
@@ -33,6 +34,7 @@ def _constants():
         "small": _weights(rng, (19, 1, 3, 3), 0, -127),
         "tall": _weights(rng, (301, 13), 1, -128),
         "level": _weights(rng, (301, 35), 1, -127),
+        "seven": _weights(rng, (301, 9), 1, -128) >> 1,
         "steps": rng.uniform(0.01, 0.05, 21).astype("f4"),
         "bias": rng.integers(-9999, 9999, 21, "i4"),
         **{
@@ -77,6 +79,7 @@ def answers(inputs):
         "deep": _convolved(image, 127, c["each"], (2, 2, 2, 2)).astype("i4"),
         "thin": _rounded(_convolved(image, 9, c["small"], (1, 1, 1, 1)), 1 / 512, -128),
         "long": ((rows - 127) @ c["tall"]).astype("i4"),
+        "mild": ((rows + 128) @ c["seven"]).astype("i4"),
         "short": _rounded((rows + 128) @ c["level"], np.float32(0.0003) / 2, 9),
     }
 

@@ -54,6 +54,15 @@ def convolution(s, x):
     return s.op("Conv", x, weight, bias, group=groups, **window)
 
 
+@draw(1)
+def padded_convolution(s, x):
+    """As models that come from TensorFlow have it."""
+    if x.rank != 4:
+        return None
+    pads = [s.randint(0, 2) * (axis > 1) for axis in [*range(4)] * 2]
+    return convolution(s, s.listed("Pad", x, 11, pads=pads))
+
+
 @draw(3)
 def transposed_convolution(s, x):
     if x.rank < 3:
