@@ -11,7 +11,7 @@ from remote_tune.runtime import toolchain
 from remote_tune.runtime.platforms import Platform
 from remote_tune.selftest.network import write_network
 from tests.support.farm import called, command, wait_for
-from tests.support.machines import CHOSEN, Machine
+from tests.support.machines import CHOSEN, USUAL, Machine
 from tests.support.networks import runtime_answer
 from tests.support.programs import cpu_program, doubles
 
@@ -79,6 +79,16 @@ def test_doctor_tune_run_and_export(home, tmp_path, monkeypatch, kind):
         done = board.run(f"LD_LIBRARY_PATH={board.home} {board.home}/main", image.tobytes())
         assert done.returncode == 0, done.stderr
         np.testing.assert_allclose(np.frombuffer(done.stdout, np.float32), right[0], 1e-4)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in CHOSEN if kind != USUAL])
+def test_a_selftest_passes(home, tmp_path, monkeypatch, kind):
+    with Machine(kind, tmp_path) as board:
+        for name, value in board.environment.items():
+            monkeypatch.setenv(name, value)
+        done = called("selftest", *board.where, "-o", tmp_path / "found.json")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "ok      its export, called from C" in done.stdout
 
 
 @pytest.mark.parametrize("kind", [kind for kind in CHOSEN if kind == "ssh-armhf"])

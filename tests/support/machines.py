@@ -8,7 +8,8 @@ from tests.support.mesa import EMULATION
 from tests.support.sshd import free_port, ssh_with
 
 # Each takes over a minute, and adb-arm64 needs files that we cannot distribute.
-CHOSEN = os.environ.get("MACHINES", "ssh-arm64").split()
+USUAL = "ssh-arm64"
+CHOSEN = os.environ.get("MACHINES", USUAL).split()
 
 
 class Machine:
