@@ -59,15 +59,17 @@ def test_doctor_tune_run_and_export(home, tmp_path, monkeypatch, kind):
         assert "ok      cpu: cortex-a53" in doctor.stdout
         assert "problem only the CPU can be served" in doctor.stdout
 
-        tuned = called("tune", path, *board.where, "--trials", 8, "--builders", 1, "--json")
+        # A whole model's final races take too long for CI.
+        subject, trials = ("matmul a=19x40 b=40x24", 3) if kind == USUAL else (path, 8)
+        tuned = called("tune", subject, *board.where, "--trials", trials, "--builders", 1, "--json")
         assert tuned.returncode == 0, tuned.stderr
-        *layers, whole = map(json.loads, tuned.stdout.splitlines())
-        assert {outcome for layer in layers for outcome in layer["outcomes"]} == {"ok"}
-        assert whole["checked_against"] == "onnxruntime"
+        results = [json.loads(line) for line in tuned.stdout.splitlines()]
+        assert {outcome for result in results for outcome in result.get("outcomes", ())} == {"ok"}
 
         np.save(tmp_path / "x.npy", image)
         files = ("--input", tmp_path / "x.npy", "--output", tmp_path / "y.npy")
-        assert called("run", path, *board.where, *files).returncode == 0
+        ran = called("run", path, *board.where, *files, "--json")
+        assert json.loads(ran.stdout)["checked_against"] == "onnxruntime", ran.stderr
         np.testing.assert_allclose(np.load(tmp_path / "y.npy"), right, 1e-4)
 
         exported = called("export", path, *board.where, "-o", out)
