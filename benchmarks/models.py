@@ -144,6 +144,7 @@ def main(arguments):
     if arguments.values:
         part, headings = values, ("Model", "Device", "Check")
         places = [{"device": "cpu"}, {"device": "opencl", "simulate": "rk3399"}]
+        places = [place for place in places if arguments.device in (None, place["device"])]
     failures = 0
     with empty_records(), contextlib.ExitStack() as stack:
         sessions = [stack.enter_context(remote_tune.Session(**place)) for place in places]
@@ -167,4 +168,5 @@ if __name__ == "__main__":
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--tune", type=float, metavar="SECONDS", help="for each model")
     parser.add_argument("--values", action="store_true")
+    parser.add_argument("--device", choices=["cpu", "opencl"], help="for --values; default: both")
     sys.exit(main(parser.parse_args()))

@@ -52,7 +52,7 @@ def read_model(
     from remote_tune.models.loading import load_model
     from remote_tune.workloads.parsing import read_named_shapes
 
-    fixed = {}
+    fixed: dict[str, Any] = {}
     for pair in fix:
         name, _, text = (part.strip() for part in pair.partition("="))
         if name.lower() in map(str.lower, fixed):

@@ -20,7 +20,7 @@ THEMES = (
     ("onnx", ("convolution", "norm", "activation", "arithmetic")),
     ("tflite", ("convolution", "dense", "activation")),
     ("onnx", ("attention", "product", "transpose")),
-    ("onnx", ("padded_convolution", "activation")),
+    ("onnx", ("padded_convolution",)),
     ("onnx", ("twice", "softmax", "reshape", "part", "join")),
     ("tflite", ()),
     ("onnx", ()),

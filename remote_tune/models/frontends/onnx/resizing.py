@@ -135,7 +135,7 @@ def resize(g: GraphBuilder, call: Call) -> Value:
     y = y if mode == "nearest" or x.dtype in ("float32", "float64") else g.cast(y, "float32")
     outside = []
     for axis, s in sorted(stretches.items(), key=lambda pair: (pair[1].scale >= 1, -pair[0])):
-        if (s.size, s.scale, s.start, s.end) == (s.extent, 1, 0, 1):
+        if s.size == s.extent and s.scale == s.end == 1 and s.start == 0:
             continue
         places = SOURCES[source](np.arange(s.size, dtype=F32), s).astype(float)
         if mode == "nearest":

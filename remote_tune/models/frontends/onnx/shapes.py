@@ -177,7 +177,7 @@ def trilu(g: GraphBuilder, call: Call) -> Value:
     x, k, upper = call[0], call.optional(1) or g.constant(0), call.get("upper", 1)
 
     def kept(*i: Expr) -> Expr:
-        diagonal = element(k, [0] * k.rank)
+        diagonal: Expr = element(k, [0] * k.rank)
         if diagonal.op == "const":
             offset, diagonal = i[-1] - i[-2], min(max(diagonal.value, -x.shape[-2]), x.shape[-1])
         else:
