@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from remote_tune.devices.device import Board, Device, Kind
 from remote_tune.errors import Error, UsageError
 from remote_tune.protocol.messages import BoardStatus
+from remote_tune.protocol.meter import Notify
 from remote_tune.schedules.limits import Target
-from remote_tune.tuning.client import Notify
 from remote_tune.workloads.base import Workload
 from remote_tune.workloads.custom.kernel import OpenCLKernel
 

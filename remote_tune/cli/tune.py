@@ -7,6 +7,8 @@ import click
 from remote_tune.cli import models, options
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from remote_tune.models.model import Model
     from remote_tune.tuning.results import TuneResult
 
@@ -76,6 +78,7 @@ def command(
         def progress(state: Progress) -> None:
             display.update(state, session.target)  # with --device best, it is known only now
 
+        tune: Callable[..., list[TuneResult]]
         if model := subject.model:
             from remote_tune.models.tuning import tune_model
 

@@ -86,7 +86,7 @@ class _Tuning:
         notes = self._search_notes()
         with job.timed("finals"):
             decision = finals.decide(incumbent) if job.bench.client.pool.boards else None
-            choice = decision and self._conclude(decision)
+            choice = self._conclude(decision) if decision else None
             after = self._store(choice) if choice else before
             job.store_sources(job.budget.seconds)
         notes += [HURRIED] * finals.was_hurried
@@ -153,14 +153,15 @@ class _Tuning:
             for layer, times_ms in race.by_layer(winner).items()
             if (ms := race.typical(times_ms))
         )
-        default_ms, gain = (contest.latency_ms(0), contest.speedup(winner))
-        ends = (default_ms, gain) if has_default else (None, None)
+        default_ms = contest.latency_ms(0) if has_default else None
+        gain, best_ms = contest.speedup(winner) if has_default else None, contest.latency_ms(winner)
         forms = tuple(sorted(lineup.forms))
-        return ModelChoice(schedules, forms, contest.latency_ms(winner), *ends, tuple(layers))
+        return ModelChoice(schedules, forms, best_ms, default_ms, gain, tuple(layers))
 
     def _gain(self, layer: Layer, before_ms: float | None, after_ms: float) -> LayerGain:
-        is_tuned = isinstance(layer, TunedLayer)
-        shares = _shares(self._job.bench, layer.workload, after_ms) if is_tuned else (0.0, 0.0)
+        shares = 0.0, 0.0
+        if isinstance(layer, TunedLayer):
+            shares = _shares(self._job.bench, layer.workload, after_ms)
         return LayerGain(describe(layer), before_ms, after_ms, *shares)
 
     def _store(self, choice: ModelChoice) -> ModelResult:

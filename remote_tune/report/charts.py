@@ -18,6 +18,7 @@ BLUE, GREY, ORANGE, RED, GREEN = "#2563eb", "#94a3b8", "#ea580c", "#dc2626", "#0
 REMOVED = "rgba(220, 38, 38, 0.09)"
 
 Json = dict[str, Any]
+Series = Sequence[tuple[str, str, Sequence[float | None]]]
 
 
 @dataclass(frozen=True)
@@ -246,9 +247,7 @@ def _slowest(times_ms: Sequence[float]) -> tuple[list[int], str]:
     return places, remark * (len(places) < len(times_ms))
 
 
-def _bars(
-    names: dict[int, str], series: Sequence[tuple[str, str, Sequence[Any]]], x: Json, mode: str
-) -> Json:
+def _bars(names: dict[int, str], series: Series, x: Json, mode: str) -> Json:
     """A row for each layer. A series is a name, a colour, and a value or None for each row."""
     traces = [
         {
@@ -281,7 +280,7 @@ def _layers(run: ModelRun) -> Chart:
 
 def _before_and_after(layers: Sequence[LayerGain]) -> Chart:
     places, remark = _slowest([max(x.before_ms or 0.0, x.after_ms) for x in layers])
-    series = [
+    series: Series = [
         ("default", GREY, [layers[n].before_ms for n in places]),
         ("tuned", BLUE, [layers[n].after_ms for n in places]),
     ]
@@ -294,7 +293,7 @@ def _against_peak(layers: Sequence[LayerGain]) -> Chart | None:
     places, _ = _slowest([max(x.before_ms or 0.0, x.after_ms) for x in layers])
     if not (places := [n for n in places if layers[n].arithmetic or layers[n].memory]):
         return None
-    series = [
+    series: Series = [
         ("arithmetic", GREEN, [100 * layers[n].arithmetic or None for n in places]),
         ("memory", ORANGE, [100 * layers[n].memory for n in places]),
     ]
