@@ -51,3 +51,10 @@ def test_dot_products_take_their_lanes_straight_from_a_register(inner_loop):
 
 def test_large_weights_are_fetched_ahead(inner_loop):
     assert "prfm" in inner_loop("matmul a=49x512 b=512x512 constant=b", "rk3588", MULTIPLY_ADD)
+
+
+@pytest.mark.parametrize(("tail", "lane"), [("", "s"), ("dtype=float16 sum=float16", "h")])
+def test_floats_are_multiplied_by_lane(inner_loop, tail, lane):
+    loop = inner_loop(f"matmul a=196x96 b=96x576 constant=b {tail}", "rk3588", "fmla")
+    assert len(re.findall(rf"fmla.*\.{lane}\[\d\]", loop)) == loop.count("fmla") >= 64
+    assert not re.search(f"ld1r|{STACK}", loop), loop

@@ -316,11 +316,20 @@ class Tile:
             if panel.ahead:
                 panel.ahead.fetch(k, panel.tensor, origin, len(steps) * depth[-1].b)
             for step in steps:
+                if load_lanes > 1 and self._micro.arch:  # the rows hold the spare registers
+                    for number, x in enumerate(self.starts):
+                        vector = self._vector(panel, origin + (step.b + x), x)
+                        for sums, (reader, offset) in zip(self.sums, rows, strict=True):
+                            self._add(sums[number], reader[offset + step.a], vector)
+                    continue
                 vectors = [self._vector(panel, origin + (step.b + x), x) for x in self.starts]
                 for sums, (reader, offset) in zip(self.sums, rows, strict=True):
                     scalar = reader[offset + step.a]
                     for register, vector in zip(sums, vectors, strict=False):
-                        k.assign(register, self._micro.multiply_add(register.value, scalar, vector))
+                        self._add(register, scalar, vector)
+
+    def _add(self, register: Register, scalar: Expr, vector: Expr) -> None:
+        self._k.assign(register, self._micro.multiply_add(register.value, scalar, vector))
 
     def finish(
         self, epilogue: Epilogue, c: Contraction, index: Expr, column: Expr, rows: Sequence[int]

@@ -16,6 +16,7 @@ UNITS = 2
 LATENCY = 4.5  # of a multiply-add, which no step of the sum can beat
 LOAD_COST = 1.25  # in multiply-adds: a load port is seldom as well fed
 LOAD_ISSUE = 0.05  # a load takes a slot even when its port is free
+SPREADING = 1.0  # in multiply-adds: Arm loads a scalar into every lane through the same units
 LOOP_TURN, USEFUL_UNROLL = 0.4, 4  # the counter and the branch, until unrolling hides them
 TILE_START, SUM_MOVES = 12, 2  # a tile's addresses; starting and storing each vector of sums
 TRANSPOSED_ROWS, TRANSPOSED_STORE = 4, 4.0  # rows are shuffled in fours, at this cost a vector
@@ -47,9 +48,11 @@ def cycles(x: dict[str, Column], c: Contraction, limits: Limits) -> Column:
     return each * batches * uneven * ceil_div(tasks, limits.threads) / tasks
 
 
-def step_cycles(rows: Column, vectors: Column, unroll: Column) -> Column:
+def step_cycles(
+    rows: Column, vectors: Column, unroll: Column, row_loads: Column | None = None
+) -> Column:
     """One step of one tile's sum."""
-    sums, loads = vectors * rows, vectors + rows
+    sums, loads = vectors * rows, vectors + (rows if row_loads is None else row_loads)
     busiest = np.maximum(np.maximum(sums, LOAD_COST * loads) / UNITS, LATENCY)
     turn = LOOP_TURN / np.minimum(unroll, USEFUL_UNROLL)
     return (busiest + LOAD_ISSUE * loads + turn) * (vectors > 0)
@@ -60,8 +63,13 @@ def _in_registers(x: dict[str, Column], c: Contraction, limits: Limits) -> Colum
     whole, tail = np.divmod(columns, x["tile_columns"])
     is_far = (x["b_block_bytes"] > L1_BYTES / 2) & (volume(c.rows) > REUSING_ROWS)
     feeding = is_far * x["tile_columns"] * limits.itemsize / TO_A_TILE
-    steps = whole * np.maximum(step_cycles(height, x["vectors"], unroll), feeding)
-    steps += step_cycles(height, ceil_div(tail, limits.lanes), unroll)
+    loads = np.where(x["by_lane"], height / np.minimum(unroll, limits.lanes), height)
+    spreading = (limits.arch == "aarch64") * (1 - x["by_lane"]) * height * SPREADING / UNITS
+    full, short = (
+        step_cycles(height, vectors, unroll, loads) + spreading * (vectors > 0)
+        for vectors in (x["vectors"], ceil_div(tail, limits.lanes))
+    )
+    steps = whole * np.maximum(full, feeding) + short
     total = x["row_tiles"] * volume(c.depth) * steps
     shuffled = TRANSPOSED_STORE * ceil_div(height, TRANSPOSED_ROWS) * TRANSPOSED_ROWS / height
     total += x["row_tiles"] * x["panels"] * (TILE_START + SUM_MOVES * x["sums"]) * x["depth_blocks"]
@@ -72,7 +80,8 @@ def _in_registers(x: dict[str, Column], c: Contraction, limits: Limits) -> Colum
         is_full = x["sums"] + x["vectors"] > ARMV7_USABLE_REGISTERS
         total *= 1 + ARMV7_SPILL * ((unroll > 1) | is_full)
     elif limits.arch == "aarch64":
-        total *= 1 + AARCH64_SPILL * (unroll > (USEFUL_UNROLL if len(c.depth) == 1 else 1))
+        plain = USEFUL_UNROLL if len(c.depth) == 1 else 1
+        total *= 1 + AARCH64_SPILL * (unroll > np.where(x["by_lane"], limits.lanes, plain))
     if limits.arch != "x86_64" and len(c.rows) > 1:
         total *= 1 + TILE_ACROSS_LINES * (c.rows[-1].extent % height > 0)
     return total

@@ -2,6 +2,8 @@
 
 import dataclasses
 
+import numpy as np
+
 from remote_tune.compiler.builder import ProgramBuilder
 from remote_tune.compiler.kernel import KernelWriter
 from remote_tune.compiler.tensor import Tensor
@@ -31,6 +33,8 @@ ROW_BLOCK_COUNTS_LEFT_OUT = {8, 32, 64, 128}  # each block of rows reads all of 
 MAX_DEPTH_BLOCKS, DEPTH_BLOCK_CHOICES = 256, 5
 # Steps in a block of depth. Each block saves and reloads its sums, which few rows make cheap.
 FEW_ROWS, MIN_DEPTH_OF_FEW_ROWS, MIN_DEPTH = 8, 8, 96
+MIN_LANE_RUN = 4  # steps that one load of a row must serve
+MAX_LANE_ROWS = 8  # a lane of halves must be in the first 16 registers, and LLVM spills past half
 MAX_PRIVATE_BYTES = 4 << 20  # no board's cache holds more for one thread
 
 
@@ -60,6 +64,17 @@ def add_knobs(space: Space, c: Contraction, limits: Limits) -> None:
         "short inner loop",
         "more unrolling only slows the compiler",
         lambda unroll, sums: unroll * sums <= MAX_UNROLLED_VECTORS,
+    )
+    has_runs = c.depth[-1].a == 1 and c.depth[-1].extent >= MIN_LANE_RUN
+    space.option("by_lane", 0, [1] * (limits.arch == "aarch64" and has_runs))
+    space.bound(
+        "room for a vector a row",
+        "to multiply by lane, each row keeps several steps of the sum in a register",
+        lambda by_lane, unroll, sums, tile_rows: (
+            (by_lane == 0)
+            | (unroll >= MIN_LANE_RUN)
+            & (tile_rows <= np.minimum(MAX_LANE_ROWS, limits.registers - sums - 2))
+        ),
     )
     space.knob("pack", [1] if c.constant or not c.can_read_in_place else [0, 1])
     space.feature("panels", lambda tile_columns: ceil_div(columns, tile_columns))
@@ -117,8 +132,8 @@ def describe(config: Config, rows: str, columns: str) -> str:
         f"register tiles of {config['tile_rows']} {rows} x {config['tile_columns']} {columns}, "
         f"unrolled {config['unroll']} deep, in {blocks} cache blocks; "
         f"the vector operand is {'packed' if config['pack'] else 'read in place'}"
-        + ", and fetched a block ahead"
-        * config.get("prefetch", 0)
+        + ", and multiplied by lane" * config.get("by_lane", 0)
+        + ", and fetched a block ahead" * config.get("prefetch", 0)
     )
 
 
@@ -177,9 +192,8 @@ class _Block:
     def emit(self, batch: Expr, a: Tensor, b: Tensor, epilogue: Epilogue) -> None:
         k, c, parts = self.k, self.c, self.config["depth_blocks"]
         area = self.height * self.width
-        widened = (
-            1 if a.dtype == k.dtype or self.micro.arch != "aarch64" else self.lanes
-        )  # halves convert by vectors
+        is_widened = a.dtype != k.dtype and self.micro.arch == "aarch64"  # halves, by vectors
+        load_lanes = self.micro.lanes if is_widened or self.config.get("by_lane") else 1
         partial = (
             k.private("partial", self.most_tiles * self.most_panels * area) if parts > 1 else b
         )
@@ -214,7 +228,7 @@ class _Block:
                             else:
                                 self._move_sums(tile, partial, slot, save=False)
                         axes = depth if packs_here else self.depth
-                        tile.accumulate(a, runs, panel, axes, self.config["unroll"], widened)
+                        tile.accumulate(a, runs, panel, axes, self.config["unroll"], load_lanes)
                         for is_last in k.cases(part >= parts - 1):
                             if is_last:
                                 tile.finish(epilogue, c, here.out, here.bias, range(self.height))
