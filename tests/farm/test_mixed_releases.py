@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tests.support import releases
-from tests.support.farm import ROOT
+from tests.support.farm import ROOT, stored
 
 # Its input, its output and its code are each longer than either release's chunks.
 JOB = """
@@ -28,6 +28,16 @@ for key in sys.argv[2:]:
         assert (done.outputs["load"] == noise).all()
         print(session.device.identity)
 """
+# A CPU's kernel finds its threads and its workspace in another way in each release.
+COMPILED = """
+import sys
+import remote_tune
+
+for terms in {"device": "cpu", "threads": 2}, {"device": "opencl"}:
+    with remote_tune.Session(key=sys.argv[2], tracker=sys.argv[1], builders=1, **terms) as session:
+        done = session.tune(f"conv2d input=1x8x20x20 weight={sys.argv[3]}x8x3x3 pad=1", trials=1)
+        assert done.outcomes == {"ok": 1}, done
+"""
 
 
 @pytest.fixture(scope="module")
@@ -48,3 +58,13 @@ def test_each_job_runs_on_each_server_which_keep_one_identity(farm, old, tracker
         assert job.wait(200) == 0, job.printed()
         identities.update(job.out.read_text().splitlines())
     assert len(identities) == 1
+
+
+def test_each_release_tunes_on_the_others_server(farm, old):
+    farm.start_board(key="old", launcher=[*old, "-m", "remote_tune.server"])
+    farm.start_board(key="new")
+    new = ["env", f"PYTHONPATH={ROOT}", sys.executable]
+    for python, key, filters in ((old, "new", 16), (new, "old", 24)):
+        job = farm.spawn(*python, "-c", COMPILED, farm.address, key, filters)
+        assert job.wait(400) == 0, job.printed()
+    assert len(stored()) == 4
