@@ -81,8 +81,8 @@ class ModelResult(Card):
         random = f"random values for {', '.join(map(repr, self.random_inputs))}"
         return self.model.name, [
             ("device", target_text(self.target)),
-            ("latency", f"{self.latency_ms:.4g} ms, end to end, in {launches}"),
-            *([("opening", f"{self.open_ms:.4g} ms")] if self.open_ms else []),
+            ("latency", f"{_duration(self.latency_ms)}, end to end, in {launches}"),
+            *([("opening", _duration(self.open_ms))] if self.open_ms else []),
             *[("inputs", random)] * bool(self.random_inputs),
             ("check", self.verdict.text),
             *(("note", note) for note in self.notes),
@@ -121,6 +121,10 @@ class ModelResult(Card):
         ]
         has_types = self.model.quantized or any(x.dtype == "float16" for x in self.model.workloads)
         return [row if has_types else (*row[:3], *row[4:]) for row in rows]
+
+
+def _duration(ms: float) -> str:
+    return f"{ms:.4g} ms" if ms < 9999 else f"{ms / 1e3:.1f} s"
 
 
 def _shortened(name: str) -> str:
