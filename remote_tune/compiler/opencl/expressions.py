@@ -128,6 +128,8 @@ def _select(condition: Node, chosen: Node, otherwise: Node, operand: Operand) ->
         return "{} ? {} : {}".format(*parts), CHOICE
     mask, wanted = operand(condition, CHOICE), _mask_type(chosen)
     mask = mask if wanted.startswith("int") else f"convert_{wanted}({mask})"
+    if chosen.dtype == "float16":  # PoCL 3.1 computes in half on ARM, but has no select() for it
+        return f"{mask} ? {operand(chosen, 4)} : {operand(otherwise, 4)}", CHOICE
     return f"select({operand(otherwise, CHOICE)}, {operand(chosen, CHOICE)}, {mask})", ATOM
 
 
@@ -177,7 +179,7 @@ def _plain(node: Node, operand: Operand) -> Text:
     a, b = operand(args[0], CHOICE), operand(args[-1], CHOICE)
     if op in ("min", "max") and is_float(node.dtype):  # fmax would turn a NaN into a number
         beyond = f"{operand(args[0], 11)} {'<' if op == 'max' else '>'} {operand(args[1], 11)}"
-        if node.lanes > 1:
+        if node.lanes > 1 and node.dtype != "float16":
             return f"select({a}, {b}, {beyond})", ATOM
         return f"{beyond} ? {operand(args[1], 4)} : {operand(args[0], 4)}", CHOICE
     if op == "abs":
