@@ -10,7 +10,7 @@ IN_PARALLEL := --numprocesses 2 --dist worksteal
 DEMO := conv2d input=1x3x224x224 weight=64x3x7x7 stride=3 pad=2
 # Whole emulated boards. There are also ssh-armhf, and adb-arm64, which needs BIONIC=.
 export MACHINES ?= ssh-arm64
-SYSROOTS := $(addsuffix /ready,$(addprefix .emulation/,arm64 armhf mali $(MACHINES)))
+SYSROOTS := $(addsuffix /ready,$(addprefix .emulation/,arm64 armhf mali rusticl $(MACHINES)))
 HAS_OPENCL := $(BIN)/python -c "import pyopencl as cl; \
 	assert any(p.get_devices() for p in cl.get_platforms())" 2>/dev/null
 # Exported programs need the system's OpenCL loader. Where there is none, the tests use PyOpenCL's.

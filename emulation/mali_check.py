@@ -5,6 +5,9 @@
 Each folder holds kernels.cl and program.json. One JSON line is printed for each, and its
 `problems` is empty when every launch fits. Nothing is executed. A crash in the compiler ends
 the process, so the first folder without a line caused it.
+
+With BIFROST_MESA_DEBUG=shaders,shaderdb, on a G57 or a G610, each kernel also gets `loop`: what
+its innermost loop with the most multiply-adds is made of. A kernel with no loop counts as one.
 """
 
 import functools
@@ -28,6 +31,33 @@ STATISTICS = {
     "load_store": r"([\d.]+) (?:ls|ldst)\b",
     "arithmetic": r"([\d.]+) (?:arith|fma)\b",
 }
+MULTIPLY_ADDS = {"FMA.f32": 1, "FMA.v2f16": 2, "IDPADD.v4": 4, "IMUL.i32": 1, "IMUL.v2i16": 2}
+
+
+def counts(code):
+    def starting(pattern):
+        return sum(bool(re.match(pattern, line)) for line in code)
+
+    return {
+        "multiply_adds": sum(each * starting(name) for name, each in MULTIPLY_ADDS.items()),
+        "instructions": len(code),
+        "loads": starting("LOAD|TEX"),
+        "narrow_loads": starting(r"LOAD\.i(8|16|24)\b"),
+    }
+
+
+def inner_loop(printed):
+    """Mesa compiles a kernel twice. The last is the one for a launch with no offset."""
+    listing = re.split(r"(?m)^MESA_SHADER_KERNEL shader: .*$", printed)[-2]
+    code = [line.strip() for line in listing.rsplit("\n}", 1)[1].splitlines()[1:] if line.strip()]
+    jumps = ((end, re.match(r"BRANCH.*offset:-(\d+)", line)) for end, line in enumerate(code))
+    spans = [(end + 1 - int(back[1]), end) for end, back in jumps if back]
+    loops = [
+        counts(code[start : end + 1])
+        for start, end in spans
+        if not any(start <= inner[0] and inner[1] < end for inner in spans)
+    ]
+    return max(loops or [counts(code)], key=lambda loop: loop["multiply_adds"])
 
 
 @functools.cache
@@ -49,6 +79,8 @@ def compile_kernel(context, source):
     }
     for name, query in (("limit", INFO.WORK_GROUP_SIZE), ("local_bytes", INFO.LOCAL_MEM_SIZE)):
         facts[name] = kernel.get_work_group_info(query, context.devices[0])
+    if "shaders" in os.environ["BIFROST_MESA_DEBUG"].split(","):
+        facts["loop"] = inner_loop(printed)
     return kernel.function_name, facts
 
 

@@ -11,14 +11,19 @@ import numpy as np
 import pyopencl as cl
 
 
+def allocate(context, buffer):
+    flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
+    ones = np.ones(buffer["shape"] or 1, buffer["dtype"])
+    if buffer.get("storage") != "image":
+        return cl.Buffer(context, flags, hostbuf=ones)
+    texel = cl.ImageFormat(cl.channel_order.RGBA, cl.channel_type.FLOAT)
+    return cl.create_image(context, flags, texel, ones.shape[1::-1], hostbuf=ones)
+
+
 def run(queue, folder):
     manifest = json.loads((folder / "program.json").read_text())
     program = cl.Program(queue.context, (folder / "kernels.cl").read_text()).build()
-    flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
-    buffers = {
-        b["name"]: cl.Buffer(queue.context, flags, hostbuf=np.ones(b["shape"] or 1, b["dtype"]))
-        for b in manifest["buffers"]
-    }
+    buffers = {b["name"]: allocate(queue.context, b) for b in manifest["buffers"]}
     for launch in manifest["launches"]:
         arguments = (buffers[name] for name in launch["args"])
         cl.Kernel(program, launch["kernel"])(queue, launch["global"], launch["local"], *arguments)

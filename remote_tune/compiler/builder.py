@@ -20,11 +20,11 @@ from remote_tune.compiler.opencl import printer as opencl
 from remote_tune.compiler.opencl.writer import OpenCLWriter
 from remote_tune.compiler.statements import Function
 from remote_tune.compiler.targets import target_for
-from remote_tune.compiler.tensor import Tensor
+from remote_tune.compiler.tensor import TEXEL, Tensor
 from remote_tune.devices.device import Device
-from remote_tune.devices.mali import SAFE_GROUP
+from remote_tune.devices.mali import SAFE_GROUP, mali_of
 from remote_tune.expressions.arrays import Array
-from remote_tune.program.program import Buffer, Kernel, Launch, Program, Role
+from remote_tune.program.program import Buffer, Kernel, Launch, Program, Role, Storage
 from remote_tune.runtime import toolchain
 from remote_tune.runtime.platforms import Platform
 
@@ -76,6 +76,21 @@ class ProgramBuilder:
         self._known[name] = values
         return self.declare(Buffer(name, values.dtype.name, values.shape, Role.CONSTANT), hint)
 
+    def image(
+        self, hint: str, rows: int, row: int, dtype: str, values: Array | None = None
+    ) -> Tensor:
+        """A constant or scratch, which kernels read or write only by whole texels."""
+        shape = (rows, row // TEXEL, TEXEL)
+        tensor = (
+            self.scratch(hint, shape, dtype)
+            if values is None
+            else self.constant(hint, values.reshape(shape))
+        )
+        self._buffers[tensor.name] = dataclasses.replace(
+            self._buffers[tensor.name], storage=Storage.IMAGE
+        )
+        return dataclasses.replace(tensor, image_row=row)
+
     def known(self, tensor: Tensor) -> Array | None:
         """A constant's whole buffer, which can then be packed here on the host."""
         return self._known.get(tensor.name)
@@ -126,7 +141,9 @@ class ProgramBuilder:
         for call in lowered.calls:
             args = tuple(names[position] for position in call.args)
             if call.local is None:
-                self._launch_any_group(call.kernel, args, call.groups, None, operations, False)
+                self._launch_items(
+                    call.kernel, args, call.groups, plain_group(call.groups), operations
+                )
                 continue
             size = tuple(map(math.prod, zip(call.groups, call.local, strict=True)))
             launch = Launch(call.kernel.name, args, size, call.local, label=self.label)
@@ -204,23 +221,25 @@ class ProgramBuilder:
         operations: int,
         setup: bool,
     ) -> None:
-        text = opencl.source_text(function, self.device)
-        name = _named(stem, text)
-        args = tuple(tensor.name for tensor in function.parameters)
         items = [extent for _, extent in function.work_items]
+        local, mali = tuple(group or plain_group(items)), mali_of(self.device)
+        is_fixed = bool(mali and mali.wants_fixed_group) and math.prod(local) <= SAFE_GROUP
+        text = opencl.source_text(function, self.device, local if is_fixed else ())
+        name = _named(stem, text)
+        args = tuple(tensor.alias_of or tensor.name for tensor in function.parameters)
         kernel = Kernel(name, text.replace(opencl.ENTRY, name))
-        self._launch_any_group(kernel, args, items, group, operations, setup)
+        self._launch_items(kernel, args, items, local, operations, setup, not is_fixed)
 
-    def _launch_any_group(
+    def _launch_items(
         self,
         kernel: Kernel,
         args: tuple[str, ...],
         items: Sequence[int],
-        group: Sequence[int] | None,
+        local: tuple[int, ...],
         operations: int,
-        setup: bool,
+        setup: bool = False,
+        flexible: bool = True,
     ) -> None:
-        local = tuple(group or plain_group(items))
         size = tuple(count + -count % side for count, side in zip(items, local, strict=True))
-        launch = Launch(kernel.name, args, size, local, setup, True, operations, self.label)
+        launch = Launch(kernel.name, args, size, local, setup, flexible, operations, self.label)
         self.launch(kernel, launch)

@@ -7,6 +7,9 @@ from dataclasses import dataclass
 
 from remote_tune.expressions.formulas import Shape, dense_strides
 
+TEXEL = 4  # elements
+WORD = 4  # bytes
+
 
 @dataclass(frozen=True)
 class Tensor:
@@ -17,6 +20,8 @@ class Tensor:
     shape: Shape
     strides: Shape
     offset: int = 0  # every load and store adds it
+    image_row: int = 0  # if it is an OpenCL image, the elements in each row of that
+    alias_of: str = ""  # its buffer's name, if it shows that buffer as another type
 
     @classmethod
     def dense(cls, name: str, hint: str, dtype: str, shape: Sequence[int]) -> "Tensor":
@@ -39,6 +44,18 @@ class Tensor:
         return dataclasses.replace(
             self, shape=tuple(shape), strides=steps, offset=self.offset + offset
         )
+
+    @property
+    def has_words(self) -> bool:
+        """Whether the bytes along its last axis make whole, aligned words."""
+        outer = (s for s, n in zip(self.strides[:-1], self.shape, strict=False) if n > 1)
+        return self.strides[-1] == 1 and math.gcd(self.offset, self.shape[-1], *outer) % WORD == 0
+
+    def as_words(self) -> "Tensor":
+        shape = (*self.shape[:-1], self.shape[-1] // WORD)
+        strides = (*(stride // WORD for stride in self.strides[:-1]), 1)
+        name, capacity, offset = f"{self.name} words", self.capacity // WORD, self.offset // WORD
+        return Tensor(name, self.hint, "int32", capacity, shape, strides, offset, 0, self.name)
 
     def named(self, hint: str) -> "Tensor":
         return dataclasses.replace(self, hint=hint)

@@ -23,6 +23,8 @@ _FIRMWARE_VALHALL = {
 _CODE_NAMES = {"LODX": "G610"}
 
 SAFE_GROUP = 64  # fits any kernel on any Mali
+# The most that `registers.live_words` counts in kernels to which Mesa gives so many registers.
+WORDS_IN_4_VECTORS, WORDS_IN_8_VECTORS, WORDS_IN_32_REGISTERS = 10, 26, 28
 
 
 @dataclass(frozen=True)
@@ -39,16 +41,19 @@ class Mali:
             return 5.0 if firmware else 0.5  # panthor; panfrost
         return 2.6 if firmware or self.family is Family.UNKNOWN else 5.0  # kbase
 
-    def kernel_limit(self, accumulator_bytes: int, device_limit: int) -> int:
-        """A model of the largest work-group for a kernel that keeps this much in registers."""
+    @property
+    def wants_fixed_group(self) -> bool:
+        """Mesa gives a Midgard kernel 8 registers of its 16, unless it is sure of a small group."""
+        return self.mesa and self.family is Family.MIDGARD
+
+    def kernel_limit(self, words: int, device_limit: int) -> int:
+        """A model of the largest work-group for a kernel whose variables hold so many words."""
         if self.family in (Family.MIDGARD, Family.UNKNOWN):
-            # 1,024 registers of 16 bytes a core, given out 4, 8 or 16 to a thread. Operands and
-            # addresses take about 4. Mesa spills rather than go past 8.
-            fits_eight = accumulator_bytes <= 4 * 16 or self.mesa
-            limit = 256 if not accumulator_bytes else 128 if fits_eight else 64
-        elif accumulator_bytes <= 4 * (12 if self.family is Family.BIFROST else 4):
-            limit = device_limit  # with operands and addresses, that is within 32 registers
-        elif self.mesa and self.model in _FIRMWARE_VALHALL:
+            # 1,024 registers of 16 bytes a core, given out 4, 8 or 16 to a thread. Mesa spills
+            # rather than go past 8.
+            fits_eight = words <= WORDS_IN_8_VECTORS or self.mesa
+            limit = 256 if words <= WORDS_IN_4_VECTORS else 128 if fits_eight else 64
+        elif words <= WORDS_IN_32_REGISTERS or (self.mesa and self.model in _FIRMWARE_VALHALL):
             limit = device_limit
         elif self.family is Family.BIFROST and self.model != "G31" and not self.mesa:
             limit = 384  # half of a core's threads, which is also libmali's limit for any kernel

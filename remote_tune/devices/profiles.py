@@ -107,6 +107,9 @@ def _gpu(gpu: _Table, memory: int) -> Device:
     sides = gpu.items("max_item_sizes", int)
     if len(sides) != 3 or not all(0 < side < MAX_NUMBER for side in sides):
         gpu.refuse("max_item_sizes", "three numbers above 0")
+    image = gpu.items("max_image_size", int, ())
+    if len(image) not in (0, 2) or not all(0 < side < MAX_NUMBER for side in image):
+        gpu.refuse("max_image_size", "a width and a height above 0")
     model = mali.identify(name, platform)
     info = OpenCLInfo(
         platform=platform,
@@ -118,6 +121,8 @@ def _gpu(gpu: _Table, memory: int) -> Device:
         local_memory_bytes=gpu.value("local_memory_kb", int) << 10,
         float_lanes=gpu.value("float_lanes", int),
         watchdog_s=model.watchdog_s if model else 0.0,
+        extensions=tuple(x.strip().lower() for x in gpu.items("extensions", str, ())),
+        max_image_size=image,
     )
     dtypes = ("float32", *(dtype for dtype in ("float16", "float64") if gpu.value(dtype, bool)))
     return Device(name, dtypes, memory, gpu.value("max_buffer_mb", int) << 20, opencl=info)

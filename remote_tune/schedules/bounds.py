@@ -85,7 +85,7 @@ def add_groups(space: Space, limits: Limits, items_x: Formula, items_y: Formula)
     )
 
 
-def group_speed(space: Space, limits: Limits, layers: int) -> Column:
+def group_speed(space: Space, limits: Limits, layers: int | Column) -> Column:
     """A guess at the share of a device that each row's work-groups keep busy."""
     group, groups = space.columns["group"], space.columns["groups"] * layers
     balance = groups / (ceil_div(groups, limits.threads) * limits.threads)

@@ -46,6 +46,10 @@ class Limits:
         return self.cpu.arch if self.cpu else ""
 
     @property
+    def is_gpu(self) -> bool:
+        return bool(self.opencl) and not self.registers
+
+    @property
     def lanes(self) -> int:
         return self.microkernel.lanes
 
@@ -64,7 +68,8 @@ class Limits:
 
     @property
     def max_group(self) -> int:
-        return min(self.legal_group, MAX_USEFUL_GROUP)
+        is_fixed = self.mali and self.mali.wants_fixed_group
+        return min(self.legal_group, SAFE_GROUP if is_fixed else MAX_USEFUL_GROUP)
 
     @property
     def max_item_sizes(self) -> tuple[int, ...]:
@@ -87,14 +92,13 @@ class Limits:
         group = info.max_group
         if not target.present or (mali and mali.family is Family.UNKNOWN):
             group = min(group, SAFE_GROUP)
-        micro, split, outputs = opencl_microkernel(computed, 16, 0), 16, 256 // itemsize
+        vector_bytes, registers, split, outputs = 16, 0, 16, 256 // itemsize
         if mali:
             split, outputs = MALI_MAX_SPLIT, 128 // itemsize  # half of a thread's registers
-            if mali.mesa and mali.family is Family.MIDGARD:
-                outputs //= 2  # Mesa gives a kernel 8 of the 16 registers
         elif not info.is_gpu:
             registers = 16 if info.float_lanes == 8 else 32
-            micro = opencl_microkernel(computed, 4 * max(info.float_lanes, 4), registers)
-            split, outputs = 64, registers * micro.lanes
+            vector_bytes = min(4 * max(info.float_lanes, 4), 16 * itemsize)
+            split, outputs = 64, registers * vector_bytes // itemsize
+        micro = opencl_microkernel(computed, vector_bytes, registers, info.extensions)
         bounds, units = (target.max_split or split, outputs), info.compute_units
         return cls(Kind.OPENCL, units, micro, micro.numerics(dtype), *bounds, group, info, mali)

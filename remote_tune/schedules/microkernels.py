@@ -1,12 +1,13 @@
 """The multiply-add instruction of each kind of core, as data. The first row that suits is used."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from remote_tune.compiler.cpu import intrinsics
 from remote_tune.compiler.cpu.intrinsics import Instruction, accumulating, multiply_add_pairs
+from remote_tune.compiler.opencl import dots
 from remote_tune.devices.device import CpuInfo
 from remote_tune.expressions.nodes import Expr, Node, splat
 from remote_tune.workloads.numerics import Numerics
@@ -33,6 +34,7 @@ class MicroKernel:
     cost: float = 1.0  # in instructions
     takes_two: bool = False  # whether two steps may first be summed in 16 bits
     needs_reduced_range: bool = False  # larger weights would saturate it
+    spare_words: int = 0  # on a GPU, the registers that its own arithmetic needs
 
     @property
     def lanes(self) -> int:
@@ -84,6 +86,17 @@ CPU_MICROKERNELS = (
     MicroKernel("widening", "int8", "int32", 32, 8, "", "",
                 intrinsics.widening, cost=3, takes_two=True),
 )
+# Their vectors and registers are the device's. The feature is an extension.
+OPENCL_BYTE_MICROKERNELS = (
+    MicroKernel("arm_dot_acc", "int8", "int32", 0, 0, "",
+                "cl_arm_integer_dot_product_accumulate_int8", dots.arm_accumulating, depth=4),
+    MicroKernel("arm_dot", "int8", "int32", 0, 0, "",
+                "cl_arm_integer_dot_product_int8", dots.arm, depth=4),
+    MicroKernel("dot_4x8packed", "int8", "int32", 0, 0, "",
+                "cl_khr_integer_dot_product", dots.khronos, depth=4),
+    MicroKernel("plain arithmetic", "int8", "int32", 0, 0, "",
+                "", dots.plain, depth=4, cost=10, spare_words=16),
+)
 # fmt: on
 
 
@@ -104,11 +117,11 @@ def cpu_microkernel(
     return wished or next(cpu_microkernels(cpu, usual, is_reduced))
 
 
-def opencl_microkernel(stored: str, vector_bytes: int, registers: int) -> MicroKernel:
+def opencl_microkernel(
+    stored: str, vector_bytes: int, registers: int, extensions: Collection[str]
+) -> MicroKernel:
     if stored == "int8":
-        size = min(vector_bytes, 64)
-        return MicroKernel(
-            "widening", stored, "int32", size, registers, "", "", intrinsics.widening
-        )
+        row = next(x for x in OPENCL_BYTE_MICROKERNELS if x.feature in ("", *extensions))
+        return replace(row, vector_bytes=min(vector_bytes, 64), registers=registers)
     most = 16 * np.dtype(stored).itemsize  # OpenCL C has no longer vector
     return MicroKernel("OpenCL mad", stored, stored, min(vector_bytes, most), registers)

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from remote_tune.api.session import Session
-from remote_tune.devices.mali import mali_of
+from remote_tune.devices.registers import kernel_limit, live_words
 from remote_tune.errors import Error
 from remote_tune.models.loading import load_model
 from remote_tune.models.running import run_model
@@ -19,7 +19,6 @@ from remote_tune.schedules.candidates import Candidate, Candidates
 from remote_tune.selftest.exports import run_export
 from remote_tune.selftest.network import write_network
 from remote_tune.selftest.report import Finding, KernelLimit, Status
-from remote_tune.server.simulator import accumulator_bytes
 from remote_tune.tuning.results import Execution
 from remote_tune.workloads.base import Array
 from remote_tune.workloads.parsing import parse_operator
@@ -104,13 +103,12 @@ def _schedules(session: Session, text: str, choose: Callable[[Candidates], list[
 
 
 def _limits(session: Session, program: Program, done: Execution) -> Iterator[KernelLimit]:
-    info, mali = session.device.opencl, mali_of(session.device)
     sources = {kernel.name: kernel.source for kernel in program.kernels}
     for launch, ran in zip(program.launches, done.measurement.launches, strict=False):
-        if info and ran.limit:
-            held_bytes = accumulator_bytes(sources[launch.kernel])
-            predicted = mali.kernel_limit(held_bytes, info.max_group) if mali else info.max_group
-            yield KernelLimit(ran.limit, predicted, math.prod(ran.local_size), held_bytes)
+        if session.device.opencl and ran.limit:
+            source = sources[launch.kernel]
+            predicted, words = kernel_limit(session.device, source), live_words(source)
+            yield KernelLimit(ran.limit, predicted, math.prod(ran.local_size), words)
 
 
 def _wrong_value(session: Session) -> Finding:

@@ -35,7 +35,7 @@ class KernelLimit:
     limit: int
     predicted: int
     launched: int
-    accumulator_bytes: int
+    live_words: int
 
 
 @dataclass(frozen=True)

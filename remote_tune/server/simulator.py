@@ -1,32 +1,15 @@
 """A real OpenCL device held to a board's limits. It imitates the refusals, never the speed."""
 
 import dataclasses
-import math
-import re
 from collections.abc import Sequence
 
-from remote_tune.devices import mali
+from remote_tune.devices import mali, registers
 from remote_tune.devices.device import Kind
 from remote_tune.devices.profiles import Profile
 from remote_tune.program.program import Kernel
 from remote_tune.runtime.encoding import Imitation, Settings
 
 CL_OUT_OF_RESOURCES, CL_INVALID_WORK_GROUP_SIZE = -5, -54
-ITEM_BYTES = {"half": 2, "float": 4, "double": 8, "int": 4, "uint": 4}
-DECLARATION = re.compile(
-    r"(?<!local )\b(half|float|double|u?int)(\d*) +(\w+)((?: *\[\d+\])*) *[=;,]"
-)
-
-
-def accumulator_bytes(source: str) -> int:
-    """Private arrays, and floating-point variables that are added to."""
-    total = 0
-    added_to = set(re.findall(r"(\w+) *\+=", source))
-    for kind, lanes, name, extents in set(DECLARATION.findall(source)):
-        if extents or (name in added_to and "int" not in kind):
-            count = math.prod(map(int, re.findall(r"\d+", extents)))
-            total += ITEM_BYTES[kind] * int(lanes or 1) * count
-    return total
 
 
 def imitating(
@@ -45,12 +28,10 @@ def imitating(
 def _as_gpu(profile: Profile, settings: Settings) -> Settings:
     gpu, real = profile.board.devices[0], settings.device
     assert gpu.opencl and real.opencl
-    model, max_group = mali.mali_of(gpu), gpu.opencl.max_group
+    model = mali.mali_of(gpu)
 
     def kernel_limit(kernel: Kernel) -> int:
-        if model is None:
-            return max_group
-        return model.kernel_limit(accumulator_bytes(kernel.source), max_group)
+        return registers.kernel_limit(gpu, kernel.source)
 
     opencl = dataclasses.replace(
         gpu.opencl,

@@ -1,44 +1,39 @@
 """Generated OpenCL under other people's checkers."""
 
-import subprocess
-import sys
-
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-import remote_tune
 from remote_tune.api.explanation import profile_target
 from remote_tune.export.manifest import write_program
+from remote_tune.schedules.candidates import Candidates
 from remote_tune.schedules.registry import BUILT_IN
+from remote_tune.workloads.parsing import parse_operator
 from tests.support import mesa, programs
-from tests.support.farm import ROOT
 from tests.support.strategies import SCALE, draw_candidate, suits
+from tests.support.variants import oclgrind
 
 pytestmark = pytest.mark.emulated
 
 CONVOLUTIONS = [
-    "conv2d input=1x3x224x224 weight=64x3x7x7 stride=3 pad=2",
-    "conv2d input=1x64x56x56 weight=128x64x1x1 stride=2",
+    "conv2d input=1x128x28x28 weight=256x128x3x3 stride=2 pad=1",
+    "conv2d input=1x256x28x28 weight=256x256x1x1 dtype=float16",
 ]
 
 
 @pytest.mark.parametrize("gpu", mesa.PROFILES)
-def test_mesas_mali_compiler_accepts_defaults_and_samples(gpu, tmp_path):
-    explained = [remote_tune.explain(text, mesa.PROFILES[gpu]) for text in CONVOLUTIONS]
-    chosen = [*(each.default for each in explained), *explained[1].sample(2)]
-    reports = mesa.compile_all(gpu, [candidate.build() for candidate in chosen], tmp_path)
+def test_mesas_mali_compiler_takes_defaults_with_no_spill(gpu, tmp_path):
+    tables = [Candidates(parse_operator(text), mesa.target_for(gpu)) for text in CONVOLUTIONS]
+    chosen = [*(table[table.default] for table in tables), tables[1][len(tables[1]) // 2]]
+    reports = mesa.compile_all(gpu, [x.build() for x in chosen], tmp_path, loops=gpu == "G610")
     assert [report["problems"] for report in reports] == [[]] * len(chosen)
-    spills = [kernel["spills"] for report in reports[:2] for kernel in report["kernels"].values()]
-    assert gpu == "T860" or set(spills) == {0}
-
-
-def oclgrind(folders):
-    checks = ["oclgrind", "--data-races", "--uniform-writes"]
-    runner = [sys.executable, ROOT / "emulation/run_programs.py"]
-    done = subprocess.run([*checks, *runner, *folders], capture_output=True, text=True)
-    assert done.stdout.count("on Oclgrind") == len(folders), done.stderr
-    return done.stderr  # it exits with 0 whatever it finds
+    kernels = [report["kernels"].values() for report in reports[:2]]
+    assert {kernel["spills"] for own in kernels for kernel in own} == {0}
+    if gpu == "G610":
+        for own, least in zip(kernels, (0.65, 1.4), strict=True):
+            loop = max((kernel["loop"] for kernel in own), key=lambda x: x["multiply_adds"])
+            assert loop["multiply_adds"] / loop["instructions"] >= least
+            assert loop["narrow_loads"] == 0
 
 
 def test_oclgrind_does_see_faults(tmp_path):
@@ -48,7 +43,7 @@ def test_oclgrind_does_see_faults(tmp_path):
     assert "data race" in found
 
 
-@pytest.mark.parametrize("name", [t.name for t in BUILT_IN if suits(t.name, "opencl")])
+@pytest.mark.parametrize("name", [t.name for t in BUILT_IN if suits(t.name, "gpu")])
 def test_oclgrind_finds_no_stray_access_or_race(name, tmp_path):
     folders = []
 

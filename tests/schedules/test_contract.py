@@ -29,7 +29,7 @@ ALL_DTYPES = ("float32", "float16", "float64")
         (device, examples, template.name)
         for device, examples in (("cpu", 12), ("opencl", 3), ("rk3399", 5))
         for template in BUILT_IN
-        if suits(template.name, "cpu" if device == "cpu" else "opencl")
+        if suits(template.name, device.replace("rk3399", "gpu"))
     ],
 )
 def test_agrees_with_numpy(request, device, examples, name):

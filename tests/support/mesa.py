@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import subprocess
 
 from remote_tune.api.explanation import profile_target
@@ -15,19 +16,24 @@ PROFILES = {"T860": "rk3399", "G52": "odroid-n2", "G57": "rk3588", "G610": "rk35
 
 
 def target_for(gpu):
-    device = dataclasses.replace(profile_target(PROFILES[gpu]).device, name=f"Mali-{gpu}")
+    """That GPU under Mesa, with no board to ask."""
+    device = profile_target(PROFILES[gpu]).device
+    info = dataclasses.replace(device.opencl, extensions=("cl_khr_integer_dot_product",))
+    device = dataclasses.replace(device, name=f"Mali-{gpu} (Panfrost)", opencl=info)
     return Target(device, present=False)
 
 
-def compile_all(gpu, programs, folder):
-    """A report for each Program, in order."""
+def compile_all(gpu, programs, folder, loops=False):
+    """A report for each Program, in order. Only a Valhall's loops can be read."""
+    env = os.environ | {"BIFROST_MESA_DEBUG": "shaders," * loops + "shaderdb"}
     paths = [folder / f"{gpu}-{number}" for number in range(len(programs))]
     for program, path in zip(programs, paths, strict=True):
         write_program(program, path)
     tools, reports = ROOT / "emulation", []
     while len(reports) < len(paths):
         guest = [tools / "mali-run.sh", EMULATION / "mali", gpu, "python3", tools / "mali_check.py"]
-        done = subprocess.run([*guest, *paths[len(reports) :]], capture_output=True, text=True)
+        left = paths[len(reports) :]
+        done = subprocess.run([*guest, *left], capture_output=True, text=True, env=env)
         reports += map(json.loads, done.stdout.splitlines())
         if len(reports) < len(paths):
             reports.append({"problems": [f"crashed: {done.stderr[-300:]}"], "kernels": {}})

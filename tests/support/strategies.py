@@ -47,6 +47,10 @@ def convolutions(draw, dtypes=("float32",), kind=None):
         groups, ins, outs = draw(st.sampled_from([1, 3, 6, 8, 12, 16])), 1, 1
     elif kind == "pointwise":
         layout, kernel, pad = "nchw", (1, 1), (0, 0, 0, 0)
+    elif kind == "interleaved":
+        layout, groups = draw(st.sampled_from(["nchw", "hwcn"])), 1
+    elif kind == "unfolded":
+        layout, groups = "nchw", 1
     elif kind == "winograd":
         kernel, stride, dilation, groups = (3, 3), (1, 1), (1, 1), 1
         ins, outs = between(8, 26, 2)
@@ -87,20 +91,24 @@ def attentions(draw):
 def for_template(name, dtypes=("float32",)):
     if name in ("attention", "staged"):
         return attentions()
-    if name == "integer":
+    if name in ("integer", "integer_words"):
         return st.one_of(convolutions(["int8"]), matmuls(["int8"]))
-    if name == "integer_depthwise":
+    if name in ("integer_depthwise", "integer_taps"):
         return convolutions(["int8"], "depthwise").filter(lambda conv: conv.groups > 1)
     if name in ("matmul", "dot"):
         return matmuls(dtypes, name)
+    if name in ("interleaved", "unfolded"):
+        return convolutions(dtypes, name).filter(lambda conv: any(conv.pad))
     kind = {"direct": "any"}.get(name, name.rstrip("24"))
     return convolutions([d for d in dtypes if kind != "winograd" or d != "float16"], kind)
 
 
 def suits(name, kind):
-    """Whether a template serves that kind of device."""
-    kinds = {"attention": "cpu", "staged": "opencl", "integer_depthwise": "cpu"}
-    return kinds.get(name, kind) == kind
+    """Whether a template serves that kind of device: cpu, opencl, or gpu, which is OpenCL too."""
+    kinds = dict.fromkeys(["attention", "integer", "integer_depthwise"], ("cpu",))
+    kinds |= dict.fromkeys(["staged", "integer_words", "integer_taps"], ("opencl", "gpu"))
+    kinds |= dict.fromkeys(["interleaved", "unfolded"], ("gpu",))
+    return kind in kinds.get(name, [kind])
 
 
 def draw_candidate(data, name, target, dtypes=None):

@@ -124,8 +124,8 @@ def _cast(node: Node, operand: Operand) -> Text:
 
 def _select(condition: Node, chosen: Node, otherwise: Node, operand: Operand) -> Text:
     if condition.lanes == 1:
-        parts = (operand(x, CHOICE + 1) for x in (condition, chosen, otherwise))
-        return "{} ? {} : {}".format(*parts), CHOICE
+        sides = (operand(x, CHOICE + 1) for x in (chosen, otherwise))
+        return "{} ? {} : {}".format(operand(condition, INFIX["eq"][1]), *sides), CHOICE
     mask, wanted = operand(condition, CHOICE), _mask_type(chosen)
     mask = mask if wanted.startswith("int") else f"convert_{wanted}({mask})"
     if chosen.dtype == "float16":  # PoCL 3.1 computes in half on ARM, but has no select() for it

@@ -2,6 +2,7 @@
 
 A Mali widens each index to a 64-bit address, at several instructions an access. So an access goes
 through a pointer that is set up outside its loop and stepped by it, plus a constant.
+docs/mali.md has the counts behind each such choice.
 """
 
 import re
@@ -9,10 +10,13 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from remote_tune.compiler import statements
 from remote_tune.compiler.opencl.expressions import (
     ATOM,
     CHOICE,
+    TYPES,
     UNARY,
     Text,
     sum_text,
@@ -29,27 +33,49 @@ from remote_tune.compiler.statements import (
     Statement,
     Store,
 )
-from remote_tune.compiler.tensor import Tensor
+from remote_tune.compiler.tensor import TEXEL, Tensor
 from remote_tune.devices.device import Device
+from remote_tune.devices.mali import mali_of
 from remote_tune.expressions import rewriting
 from remote_tune.expressions.functions import is_float
-from remote_tune.expressions.nodes import INDEX, Expr, Node, constant, linear, multiple_of, terms_of
+from remote_tune.expressions.nodes import (
+    INDEX,
+    Expr,
+    Node,
+    constant,
+    known,
+    linear,
+    multiple_of,
+    terms_of,
+)
 
 ENTRY = "remote_tune_entry"
-EXTENSIONS = {"half": "cl_khr_fp16", "double": "cl_khr_fp64"}
+EXTENSIONS = {
+    "half": "cl_khr_fp16",
+    "double": "cl_khr_fp64",
+    "arm_dot": "cl_arm_integer_dot_product_int8",
+    "arm_dot_acc": "cl_arm_integer_dot_product_accumulate_int8",
+}
+SAMPLER = "CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_NONE | CLK_FILTER_NEAREST"
+MAX_MESA_UNROLLING = 32  # it unrolls any loop of so few turns, whatever a pragma says
 
 
 @dataclass
 class Scope:
     index: Node | None = None  # of the loop whose body it is
     lines: list[str] = field(default_factory=list)
-    steps: list[str] = field(default_factory=list)  # at the end of each turn
     names: dict[object, str] = field(default_factory=dict)
+    stepped: dict[str, tuple[str, str, int]] = field(default_factory=dict)  # type, start and step
 
 
-def source_text(function: Function, device: Device) -> str:
-    """It runs in work-groups of any size, and a launch may round its size up."""
-    return _Printer(function, "float16" in device.dtypes).source()
+def source_text(function: Function, device: Device, group: Sequence[int] = ()) -> str:
+    """It runs in work-groups of any size, unless one is given. A launch may round its size up."""
+    # A private array stays in registers only if the loops over it are unrolled.
+    keeps_loops = mali_of(device) is not None and not function.private
+    text = _Printer(function, "float16" in device.dtypes, keeps_loops).source()
+    sides = ", ".join(map(str, [*group, 1, 1][:3]))
+    attribute = f"__attribute__((reqd_work_group_size({sides})))\n" if group else ""
+    return text.replace("__kernel", f"{attribute}__kernel")
 
 
 def listing(function: Function, name: str) -> str:
@@ -57,8 +83,23 @@ def listing(function: Function, name: str) -> str:
     return _Printer(function, True).source().replace(f"__kernel void {ENTRY}", f"void {name}")
 
 
+def _mentions(lines: Sequence[str], name: str) -> list[int]:
+    word = re.compile(rf"\b{name}\b")
+    return [number for number, line in enumerate(lines) if name in line and word.search(line)]
+
+
+def _add_step(body: list[str], pointer: str, step: int) -> None:
+    """At the end of a loop, together with the step back that an inner loop left."""
+    for last in _mentions(body, pointer)[-1:]:
+        if back := re.fullmatch(rf"  {pointer} -= (-?\d+);", body[last]):
+            step -= int(back[1])
+            del body[last]
+    body += [f"  {pointer} += {step};"] * bool(step)
+
+
 class _Printer:
-    def __init__(self, function: Function, has_half: bool) -> None:
+    def __init__(self, function: Function, has_half: bool, keeps_loops: bool = False) -> None:
+        self._keeps_loops = keeps_loops
         self._function, self._has_half, self._written = function, has_half, function.written
         self._scopes = [Scope()]
         self._counts: Counter[str] = Counter()
@@ -77,22 +118,30 @@ class _Printer:
         function, beyond = self._function, []
         for axis, (index, extent) in enumerate(function.work_items):
             name = self._scopes[0].names[index] = "xyz"[axis]
+            if extent == 1:
+                continue
             self._line(f"const int {name} = get_global_id({axis});")
             beyond.append(f"{name} >= {extent}")
         if beyond:
             self._line(f"if ({' || '.join(beyond)}) return;")
         for tensor in function.private:
             self._line(f"{self._element(tensor)} {self._hints[tensor.name]}[{tensor.size}];")
+        if any(t.image_row and t.name not in self._written for t in function.parameters):
+            self._line(f"const sampler_t nearest = {SAMPLER};")
         self._block(function.body)
-        parameters = ",".join(
-            f"\n    {self._pointer_type(t)}restrict {self._hints[t.name]}"
-            for t in function.parameters
-        )
+        parameters = ",".join(f"\n    {self._parameter(t)}" for t in function.parameters)
         lines = (f"  {line}" for line in self._scopes[0].lines)
         text = "\n".join([f"__kernel void {ENTRY}({parameters}) {{", *lines, "}", ""])
         needed = [x for name, x in EXTENSIONS.items() if re.search(rf"\b{name}\d*\b", text)]
         needed = [x for x in needed if self._has_half or x != EXTENSIONS["half"]]
         return "".join(f"#pragma OPENCL EXTENSION {x} : enable\n" for x in needed) + text
+
+    def _parameter(self, tensor: Tensor) -> str:
+        access = "__write_only" if tensor.name in self._written else "__read_only"
+        kind = (
+            f"{access} image2d_t" if tensor.image_row else f"{self._pointer_type(tensor)}restrict"
+        )
+        return f"{kind} {self._hints[tensor.name]}"
 
     def _name(self, stem: str, bare: bool = False) -> str:
         self._counts[stem] += 1
@@ -123,11 +172,8 @@ class _Printer:
                     self._assign(name, value)
                 case Store():
                     self._store(statement)
-                case For(index, extent, inside):
-                    end, name = self._operand(extent, 11), self._name("i")
-                    scope = self._inside(inside, Scope(index, names={index: name}))
-                    self._line(f"for (int {name} = 0; {name} < {end}; {name}++) {{")
-                    self._scopes[-1].lines += [*scope, "}"]
+                case For():
+                    self._loop(statement)
                 case If(condition, chosen, otherwise):
                     test = self._operand(condition)
                     first, second = (self._inside(x, Scope()) for x in (chosen, otherwise))
@@ -138,20 +184,63 @@ class _Printer:
         self._scopes.append(scope)
         self._block(body)
         self._scopes.pop()
-        return [f"  {line}" for line in (*scope.lines, *scope.steps)]
+        return [f"  {line}" for line in scope.lines]
+
+    def _loop(self, loop: For) -> None:
+        end, name, around = self._operand(loop.extent, 11), self._name("i"), self._scopes[-1]
+        scope = Scope(loop.index, names={loop.index: name})
+        body, after = self._inside(loop.body, scope), []
+        for pointer, (kind, start, step) in scope.stepped.items():
+            # Loops inside each other share one pointer, which saves two registers for each.
+            is_free = start in around.stepped and not _mentions(body, start)
+            _add_step(body, pointer, step)
+            if is_free and isinstance(loop.extent, int):
+                body = [re.sub(rf"\b{pointer}\b", start, line) for line in body]
+                after.append(f"{start} -= {step * loop.extent};")
+            else:
+                self._line(f"{kind}{pointer} = {start};")
+        if self._keeps_loops and isinstance(loop.extent, int) and loop.extent <= MAX_MESA_UNROLLING:
+            end = f"{end} * {self._one()}"
+        if self._keeps_loops and not _mentions(body, name):  # its end then needs no register
+            self._line(f"for (int {name} = {end}; {name} > 0; {name}--) {{")
+        else:
+            self._line(f"for (int {name} = 0; {name} < {end}; {name}++) {{")
+        around.lines += [*body, "}", *after]
+
+    def _one(self) -> str:
+        outermost = self._scopes[0]
+        if "one" not in outermost.names:
+            outermost.names["one"] = "one"
+            reason = "a loop of known length would be unrolled whole, and spill"
+            outermost.lines.append(f"const int one = get_work_dim() > 0;  // {reason}")
+        return "one"
 
     def _assign(self, register: str, value: Node) -> None:
         own = [x for x in value.args if x.op == "register" and x.value.name == register]
+        name, lines = self._registers[register], self._scopes[-1].lines
+        declaration = f"{type_name(value.dtype, value.lanes)} {name};"
         if value.op == "add" and len(own) == 1 and self._found(value) is None:
             (other,) = (x for x in value.args if x is not own[0])
-            self._line(f"{self._registers[register]} += {self._operand(other)};")
-        else:
-            self._line(f"{self._registers[register]} = {self._operand(value)};")
+            self._line(f"{name} += {self._operand(other)};")
+            return
+        text = self._operand(value)
+        if declaration in lines and not re.search(
+            rf"\b{name}\b", "".join([*lines, text]).replace(declaration, "")
+        ):
+            lines.remove(declaration)
+            name = declaration.removesuffix(";")
+        self._line(f"{name} = {text};")
 
     def _store(self, store: Store) -> None:
         tensor, value = self._tensors[store.name], store.value
         value = value.astype("uint8") if value.dtype == "bool" else value
         lanes = value.lanes
+        if tensor.image_row:
+            assert lanes == TEXEL
+            image, place = self._hints[tensor.name], self._texel(tensor, store.index)
+            # Mesa's OpenCL for CPUs aborts on write_imageh. A half passes through a float unchanged.
+            self._line(f"write_imagef({image}, {place}, {self._operand(value.astype('float32'))});")
+            return
         if value.dtype == "float16" and not self._has_half:
             wide = self._operand(value.args[0] if value.op == "cast" else value)
             count = lanes if lanes > 1 else ""
@@ -160,11 +249,9 @@ class _Printer:
         text = self._operand(value)
         if multiple_of(store.index) % lanes == 0:
             self._line(f"{self._place(tensor, store.index, lanes)} = {text};")
-        elif value.dtype == "float16":  # PoCL 3.1 has half arithmetic on Arm, and no vstoreN for it
-            address = (
-                f"({self._pointer_type(tensor, 'ushort')})({self._address(tensor, store.index)})"
-            )
-            self._line(f"vstore{lanes}(as_ushort{lanes}({text}), 0, {address});")
+        elif carrier := self._carrier(tensor, store.index, lanes):
+            kind, count, address = carrier
+            self._line(f"vstore{count}(as_{kind}{count}({text}), 0, {address});")
         else:
             self._line(f"vstore{lanes}({text}, 0, {self._address(tensor, store.index)});")
 
@@ -211,14 +298,17 @@ class _Printer:
         return self._load(node) if node.op == "load" else text_of(node, self._operand)
 
     def _load(self, node: Node) -> Text:
-        tensor, index, lanes = self._tensors[node.value.name], node.args[0], node.lanes
-        if (
-            multiple_of(index) % lanes == 0
-        ):  # Mesa makes fewer instructions of a cast than of vloadN
+        tensor, index, lanes = self._tensors[node.value.name], known(node.args[0]), node.lanes
+        if tensor.image_row:
+            call = f"read_image{TYPES[tensor.dtype][0]}({self._hints[tensor.name]}, nearest"
+            texels = [f"{call}, {self._texel(tensor, index + n)})" for n in range(0, lanes, TEXEL)]
+            joined = f"({type_name(node.dtype, lanes)})({', '.join(texels)})"
+            return (texels[0], ATOM) if lanes == TEXEL else (joined, UNARY)
+        if multiple_of(index) % lanes == 0:  # Mesa loads each lane of a vloadN alone
             text = self._place(tensor, index, lanes)
-        elif node.dtype == "float16":
-            address = f"({self._pointer_type(tensor, 'ushort')})({self._address(tensor, index)})"
-            text = f"as_half{lanes}(vload{lanes}(0, {address}))"
+        elif carrier := self._carrier(tensor, index, lanes):
+            _, count, address = carrier
+            text = f"as_{type_name(node.dtype, lanes)}(vload{count}(0, {address}))"
         else:
             text = f"vload{lanes}(0, {self._address(tensor, index)})"
         if node.dtype == "bool":
@@ -231,9 +321,29 @@ class _Printer:
         terms, offset = terms_of(index)
         if lanes == 1:
             return f"{self._pointer(tensor, terms)}[{offset}]"
-        address = self._address(tensor, index)
         kind = self._pointer_type(tensor, self._element(tensor, lanes))
-        return f"*({kind}){f'({address})' if offset else address}"
+        return f"(({kind}){self._pointer(tensor, terms)})[{offset // lanes}]"
+
+    def _carrier(self, tensor: Tensor, index: Expr, lanes: int) -> tuple[str, int, str] | None:
+        """For an unaligned vector of narrow elements: whole numbers that can hold it, how many,
+        and their address. Words are fewer to load; and PoCL 3.1 on Arm has no vloadN for half."""
+        size = np.dtype(tensor.dtype).itemsize
+        if (
+            size < 4 < size * lanes
+            and multiple_of(index) * size % 4 == 0
+            and tensor.dtype != "bool"
+        ):
+            kind, count = "uint", lanes * size // 4
+        elif tensor.dtype == "float16":
+            kind, count = "ushort", lanes
+        else:
+            return None
+        return kind, count, f"({self._pointer_type(tensor, kind)})({self._address(tensor, index)})"
+
+    def _texel(self, image: Tensor, index: Expr) -> str:
+        assert multiple_of(index) % TEXEL == 0
+        x, y = index % image.image_row // TEXEL, index // image.image_row
+        return f"(int2)({self._operand(x)}, {self._operand(y)})"
 
     def _address(self, tensor: Tensor, index: Expr) -> str:
         terms, offset = terms_of(index)
@@ -254,8 +364,7 @@ class _Printer:
         name = scope.names[key] = self._name(f"{tensor.hint}_at")
         declared = f"{self._pointer_type(tensor)}{name} = {outer}"
         if list(inner) == [scope.index]:
-            self._scopes[depth - 1].lines.append(f"{declared};")
-            scope.steps.append(f"{name} += {next(iter(inner.values()))};")
+            scope.stepped[name] = self._pointer_type(tensor), outer, inner[scope.index]
         else:
             text, _ = sum_text(inner, 0, self._operand)
             scope.lines.append(

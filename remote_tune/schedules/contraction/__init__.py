@@ -83,6 +83,8 @@ class Contraction:
     columns: Axis
     depth: tuple[Axis, ...]
     constant: bool  # whether `b` may be packed ahead of time
+    has_spare_rows: bool = False  # whether a last tile may read `a` past its last row
+    is_packed: bool = False
 
     @property
     def products(self) -> int:
@@ -101,7 +103,10 @@ class Contraction:
         columns = dataclasses.replace(self.columns, b=size // width)
         panels = ceil_div(columns.extent, width)
         batch, size = _dense(self.batch, size * panels, keep_shared=True)
-        return Contraction(batch, self.rows, columns, depth, self.constant), size
+        packed = dataclasses.replace(
+            self, batch=batch, columns=columns, depth=depth, is_packed=True
+        )
+        return packed, size
 
 
 def _dense(

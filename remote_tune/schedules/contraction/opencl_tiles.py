@@ -2,14 +2,12 @@
 
 import math
 
-import numpy as np
-
 from remote_tune.compiler.builder import ProgramBuilder
 from remote_tune.compiler.kernel import KernelWriter
-from remote_tune.compiler.tensor import Tensor
+from remote_tune.compiler.tensor import TEXEL, Tensor
 from remote_tune.devices.mali import Family
 from remote_tune.expressions.nodes import Expr
-from remote_tune.schedules import bounds, contraction
+from remote_tune.schedules import bounds, contraction, images
 from remote_tune.schedules.bounds import ceil_div
 from remote_tune.schedules.contraction import (
     Axis,
@@ -18,11 +16,15 @@ from remote_tune.schedules.contraction import (
     Panel,
     RowRun,
     Tile,
+    opencl_cost,
+    splitting,
     volume,
 )
+from remote_tune.schedules.contraction.gpu_tile import GpuTile
 from remote_tune.schedules.epilogue import Epilogue
 from remote_tune.schedules.limits import Limits
 from remote_tune.search.space import Column, Config, Space
+from remote_tune.workloads.numerics import Numerics
 
 MAX_UNROLLED_PRODUCTS = 1024
 MAX_WASTE = 1.3
@@ -84,49 +86,58 @@ def add_knobs(space: Space, c: Contraction, limits: Limits) -> None:
         lambda waste: waste <= max(MAX_WASTE, least),
     )
     space.knob("unroll", contraction.unroll_choices(c.depth))
+    is_midgard = limits.mali and limits.mali.family is Family.MIDGARD
+    products = (
+        MAX_UNROLLED_PRODUCTS if limits.registers else (5 if is_midgard else 8) * limits.max_outputs
+    )
     space.bound(
         "short inner loop",
         "more unrolling spills registers, and costs a Mali's compiler minutes",
-        lambda unroll, outputs: (
-            unroll * outputs
-            <= (MAX_UNROLLED_PRODUCTS if limits.registers else 5 * limits.max_outputs)
-        ),
+        lambda unroll, outputs: unroll * outputs <= products,
     )
     space.knob("pack", [1] if c.constant or not c.can_read_in_place else [0, 1])
+    opencl_cost.add_step(space, c, limits)
     items = [lambda row_tiles: row_tiles, lambda tile_columns: ceil_div(columns, tile_columns)]
     bounds.add_groups(space, limits, *(items[::-1] if _columns_first(c) else items))
-    space.columns["cycles"] = _cycles(space.columns, c, limits) / bounds.group_speed(
-        space, limits, volume(c.batch)
+    _add_options(space, c, limits)
+    speed = bounds.group_speed(space, limits, volume(c.batch) * space.columns["split"])
+    space.columns["cycles"] = opencl_cost.cycles(space.columns, c, limits) / speed
+
+
+def _add_options(space: Space, c: Contraction, limits: Limits) -> None:
+    def items(items_x: Column, items_y: Column) -> Column:
+        return items_x * items_y * volume(c.batch)
+
+    full = 0 if limits.registers else opencl_cost.generation(limits).threads * limits.threads
+    fewest = space.evaluate(items).min(initial=full)
+    space.option("split", 1, [n for n in splitting.counts(c) if n * fewest < 2 * full])
+    space.bound(
+        "splits only small layers",
+        "sharing a sum among work-items costs a launch, and gains only while the GPU is not full",
+        lambda split, items_x, items_y: (split == 1) | (split * items(items_x, items_y) < 2 * full),
     )
-
-
-def _cycles(x: dict[str, Column], c: Contraction, limits: Limits) -> Column:
-    """In the time of two vector multiply-adds, on all compute units together."""
-    rows = x["tile_lines"] * x["tile_rows"]
-    if limits.registers:
-        step = np.maximum(np.maximum(x["sums"], 1.25 * (rows + x["vectors"])) / 2, 4.5)
-        step = step + 0.4 / np.minimum(x["unroll"], 4)
-        in_place = 1 + 0.3 * (volume(c.depth) > 64)
-    else:
-        contiguous = (c.rows[-1].a == 1) | ((c.depth[-1].a == 1) & (x["unroll"] >= 3))
-        loads = x["vectors"] + np.where(contiguous, ceil_div(rows, 4) * 1.5, rows)
-        step = x["outputs"] / limits.lanes / 2 + loads / 2 + 1 / np.minimum(x["unroll"], 4)
-        # Published Mali winners hold 64 bytes of sums: more costs occupancy, then spills.
-        held = x["outputs"] * limits.itemsize + 4 * (x["tile_columns"] + rows) * np.sqrt(
-            x["unroll"]
-        )
-        step = step * (1 + np.maximum(held - 128, 0) / (160 if limits.mali else 640))
-        if limits.mali and limits.mali.family is Family.MIDGARD:
-            step = step * np.maximum(1, limits.lanes / x["tile_columns"])
-            if limits.mali.mesa:  # its 8 registers spill at any unrolling
-                step = step * np.sqrt(x["unroll"])
-        in_place = 1.05
-    tiles = volume(c.batch) * x["items_x"] * x["items_y"]
-    cycles = tiles * (volume(c.depth) * step + 12 + 2 * x["sums"])
-    if not c.constant:
-        copy = c.products / volume(c.rows) / limits.lanes * (3 if c.can_read_in_place else 12)
-        cycles = np.where(x["pack"], cycles + copy + 20_000, cycles * in_place)
-    return cycles / limits.threads
+    longest, most = images.largest(limits)
+    has_rows = c.depth[-1].a == 1 < c.depth[-1].extent and images.row_for(
+        [*c.batch, *c.rows, *c.depth], limits
+    )
+    space.option("images", 0, [1, 2] if has_rows else [1] * bool(longest))
+    x, inner = space.columns, c.depth[-1].extent
+    panels = ceil_div(c.columns.extent, x["tile_columns"]) * x["split"]
+    fits = (x["tile_columns"] * volume(c.depth) // x["split"] <= longest) & (
+        panels * volume(axis for axis in c.batch if axis.b) <= most
+    )
+    is_whole = (x["unroll"] % TEXEL == 0) | ((inner < TEXEL) & (x["unroll"] >= inner))
+    space.keep(
+        "images fit",
+        "an image is read by whole texels of 4, and must be within the device's width and height",
+        (x["images"] == 0)
+        | (
+            fits
+            & (x["pack"] > 0)
+            & (x["tile_columns"] % TEXEL == 0)
+            & (is_whole | (x["images"] < 2))
+        ),
+    )
 
 
 def describe(config: Config, rows: str, columns: str) -> str:
@@ -135,6 +146,8 @@ def describe(config: Config, rows: str, columns: str) -> str:
         f"each work-item computes {lines}{config['tile_rows']} {rows} x "
         f"{config['tile_columns']} {columns}, unrolled {config['unroll']} deep; the vector "
         f"operand is {'packed' if config['pack'] else 'read in place'}"
+        + ("", " in an image", " in an image, as is the other")[config.get("images", 0)]
+        + f"; each sum is split in {config.get('split')}" * ("split" in config)
         + bounds.describe_group(config)
     )
 
@@ -149,18 +162,42 @@ def emit(
     b: Tensor,
     epilogue: Epilogue,
 ) -> None:
+    if config.get("images", 0) > 1:
+        a = images.copy_operand(builder, limits, a, [*c.batch, *c.rows, *c.depth])
+    if (count := config.get("split", 1)) == 1:
+        _products(builder, stem, c, limits, config, a, b, epilogue, _columns_first(c))
+        return
+    split, size = splitting.in_parts(c, count)
+    parts = builder.scratch("parts", size, limits.dtype)
+    _products(builder, stem, split, limits, config, a, b, Epilogue(parts), _columns_first(c))
+    splitting.add_up(builder, limits, c, count, parts, epilogue)
+
+
+def _products(
+    builder: ProgramBuilder,
+    stem: str,
+    c: Contraction,
+    limits: Limits,
+    config: Config,
+    a: Tensor,
+    b: Tensor,
+    epilogue: Epilogue,
+    columns_first: bool,
+) -> None:
     height, length, width = (config[f"tile_{axis}"] for axis in ("lines", "rows", "columns"))
     lanes, packed = contraction.vector_lanes(width, limits.lanes), bool(config["pack"])
-    if packed:
-        c, b = contraction.pack(builder, c, b, limits.numerics, width, lanes)
+    if packed and not c.is_packed:
+        c, b = contraction.pack(builder, c, b, Numerics.plain(limits.numerics.stored), width, lanes)
+    if config.get("images"):
+        b = images.copy(builder, b, b.size, volume(c.depth) * width, c.constant)
     outer, lines, rows = _axes(c)
     counts = [volume(outer), ceil_div(lines.extent, height), ceil_div(rows.extent, length)]
     extents = [math.prod(counts), ceil_div(c.columns.extent, width)]
-    order = -1 if _columns_first(c) else 1
-    load_lanes = 1 if limits.registers else limits.lanes  # a CPU broadcasts from memory for free
+    order = -1 if columns_first else 1
+    kind = GpuTile if limits.is_gpu or limits.dtype == "float16" else Tile
     offsets = [row * rows.a for row in range(length)]
 
-    with builder.kernel(stem, limits.dtype, 2 * c.products) as k:
+    with builder.kernel(stem, limits.dtype, 2 * c.products * limits.microkernel.depth) as k:
         for *indices, batch in k.grid(
             *extents[::order], volume(c.batch), group=bounds.group_of(config)
         ):
@@ -168,7 +205,9 @@ def emit(
             image, line_tile, run_tile = k.unravel(row_tile, counts)
             # A last tile moves back so that every load is in bounds, and stores only what is new.
             line = _start(k, line_tile, height, lines.extent)
-            row = _start(k, run_tile, length, rows.extent)
+            row = (
+                run_tile * length if c.has_spare_rows else _start(k, run_tile, length, rows.extent)
+            )
             column = k.let(panel_number * width)
             here = Offsets().at(k, c.batch, batch).at(k, outer, image)
             here = here.moved(lines, line).moved(rows, row).moved(c.columns, column)
@@ -176,19 +215,18 @@ def emit(
             runs = [RowRun(base + n * lines.a, offsets) for n in range(height)]
             biases = [here.bias + n * rows.bias for n in range(length if rows.bias else 1)]
             panel = Panel(b, k.let(here.b), packed)
-            tile = Tile(k, limits.microkernel, height * length, min(width, c.columns.extent), lanes)
+            tile = kind(k, limits.microkernel, height * length, min(width, c.columns.extent), lanes)
             for valid in contraction.panel_cases(k, column, width, c.columns.extent):
                 tile.valid = valid
                 tile.begin(epilogue, biases, c.columns.bias)
-                tile.accumulate(a, runs, panel, c.depth, config["unroll"], load_lanes)
+                tile.accumulate(a, runs, panel, c.depth, config["unroll"])
                 for new in contraction.panel_cases(k, run_tile * length, length, rows.extent):
+                    skipped = 0 if c.has_spare_rows else length - new
                     for n in range(height):
-                        is_shared = n < -lines.extent % height
+                        is_shared, first = n < -lines.extent % height, n * length + skipped
                         with k.when(line_tile < counts[1] - 1 if is_shared else True):
-                            first = index + (n * lines.out + (length - new) * rows.out)
-                            tile.finish(
-                                epilogue, c, first, here.bias, range((n + 1) * length)[-new:]
-                            )
+                            place = index + (n * lines.out + skipped * rows.out)
+                            tile.finish(epilogue, c, place, here.bias, range(first, first + new))
 
 
 def _start(k: KernelWriter, number: Expr, size: int, extent: int) -> Expr:

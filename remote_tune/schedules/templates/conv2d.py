@@ -5,12 +5,38 @@ import math
 from remote_tune.compiler.builder import ProgramBuilder
 from remote_tune.compiler.tensor import Tensor
 from remote_tune.schedules import staging
-from remote_tune.schedules.contraction import Axis, Contraction, merged
+from remote_tune.schedules.contraction import Axis, Contraction, merged, opencl_cost
 from remote_tune.schedules.contraction.tiled import TiledTemplate
 from remote_tune.schedules.limits import Limits
 from remote_tune.schedules.template import Tensors
 from remote_tune.workloads.base import Workload
 from remote_tune.workloads.conv2d import Conv2d, strides_of
+
+
+def convolution_over(conv: Conv2d, x: dict[str, int], channels_first: bool = True) -> Contraction:
+    """`x` has the strides of the padded input."""
+    kernel, sizes = conv.weight_sizes, conv.output_sizes
+    out = strides_of(conv.layout, sizes)
+    w, width = strides_of(conv.weight_layout, kernel), kernel["o"] // conv.groups
+    images = Axis(sizes["n"], a=x["n"], out=out["n"])
+    groups = Axis(conv.groups, kernel["i"] * x["c"], width * w["o"], width * out["c"], width)
+    pixels = [
+        Axis(sizes[axis], a=stride * x[axis], out=out[axis])
+        for axis, stride in zip("hw", conv.stride, strict=True)
+    ]
+    taps = [
+        Axis(kernel[axis], a=dilation * x[axis], b=w[axis])
+        for axis, dilation in zip("hw", conv.dilation, strict=True)
+    ]
+    channels = Axis(kernel["i"], a=x["c"], b=w["i"])
+    # The sum follows the input's own order, so that it reads neighbouring addresses.
+    is_planar = channels_first and conv.layout == "nchw"
+    depth = merged([channels, *taps] if is_planar else [*taps, channels])
+    batch, rows = (
+        ([groups], [images, *pixels]) if conv.layout == "nhwc" else ([images, groups], pixels)
+    )
+    columns = Axis(width, b=w["o"], out=out["c"], bias=1)
+    return Contraction(merged(batch), merged(rows), columns, depth, constant=True)
 
 
 class DirectConv2d(TiledTemplate):
@@ -21,37 +47,14 @@ class DirectConv2d(TiledTemplate):
         return isinstance(workload, Conv2d)
 
     def contraction(self, conv: Conv2d) -> Contraction:
-        return self._over(conv, strides_of(conv.layout, staging.padded_sizes(conv)))
+        return convolution_over(conv, strides_of(conv.layout, staging.padded_sizes(conv)))
 
     def placed(self, conv: Conv2d, a: Tensor) -> Contraction:
         return (
             self.contraction(conv)
             if a.is_dense
-            else self._over(conv, staging.input_strides(conv, a))
+            else convolution_over(conv, staging.input_strides(conv, a))
         )
-
-    def _over(self, conv: Conv2d, x: dict[str, int]) -> Contraction:
-        kernel, sizes = conv.weight_sizes, conv.output_sizes
-        out = strides_of(conv.layout, sizes)
-        w, width = strides_of(conv.weight_layout, kernel), kernel["o"] // conv.groups
-        images = Axis(sizes["n"], a=x["n"], out=out["n"])
-        groups = Axis(conv.groups, kernel["i"] * x["c"], width * w["o"], width * out["c"], width)
-        pixels = [
-            Axis(sizes[axis], a=stride * x[axis], out=out[axis])
-            for axis, stride in zip("hw", conv.stride, strict=True)
-        ]
-        taps = [
-            Axis(kernel[axis], a=dilation * x[axis], b=w[axis])
-            for axis, dilation in zip("hw", conv.dilation, strict=True)
-        ]
-        channels = Axis(kernel["i"], a=x["c"], b=w["i"])
-        # The sum follows the input's own order, so that it reads neighbouring addresses.
-        depth = merged([channels, *taps] if conv.layout == "nchw" else [*taps, channels])
-        batch, rows = (
-            ([groups], [images, *pixels]) if conv.layout == "nhwc" else ([images, groups], pixels)
-        )
-        columns = Axis(width, b=w["o"], out=out["c"], bias=1)
-        return Contraction(merged(batch), merged(rows), columns, depth, constant=True)
 
     def operands(
         self, builder: ProgramBuilder, conv: Conv2d, limits: Limits, tensors: Tensors
@@ -93,4 +96,5 @@ class PointwiseConv2d(TiledTemplate):
         return tensors["weight"], staging.subsample(builder, conv, limits, tensors["input"])
 
     def other_cycles(self, conv: Conv2d, limits: Limits) -> float:
-        return math.prod(conv.input) / math.prod(conv.stride) * (conv.stride != (1, 1))
+        copy = math.prod(conv.input) / math.prod(conv.stride) + opencl_cost.launch(limits)
+        return copy * (conv.stride != (1, 1))

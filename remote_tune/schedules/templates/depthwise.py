@@ -1,16 +1,20 @@
 """Depthwise convolution, with no padded copy: tiles at the border get their own code."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+
+import numpy as np
 
 from remote_tune.compiler.builder import ProgramBuilder
 from remote_tune.compiler.kernel import KernelWriter, Register
-from remote_tune.compiler.tensor import floor_power_of_two
+from remote_tune.compiler.tensor import Tensor, floor_power_of_two
 from remote_tune.devices.device import Kind
-from remote_tune.expressions.nodes import Expr, splat
-from remote_tune.schedules import bounds, staging
+from remote_tune.expressions.formulas import Formula, read
+from remote_tune.expressions.nodes import Expr, constant, select, splat
+from remote_tune.schedules import aligned, bounds, staging
 from remote_tune.schedules.bounds import ceil_div
 from remote_tune.schedules.contraction.tiled import add_prior
 from remote_tune.schedules.epilogue import Epilogue
+from remote_tune.schedules.integers.operands import prepared
 from remote_tune.schedules.limits import Limits
 from remote_tune.schedules.template import Template, Tensors
 from remote_tune.search.space import Config, Space
@@ -104,6 +108,9 @@ class Depthwise(Template):
         sizes, height, width = conv.output_sizes, config["tile_lines"], config["tile_rows"]
         across, down = ceil_div(sizes["w"], width), ceil_div(sizes["h"], height)
         group, lanes = bounds.group_of(config), config["tile_columns"]
+        if conv.layout == "nchw" and limits.is_gpu:
+            weight = _whole_vectors(builder, limits, conv, tensors["weight"])
+            tensors = Tensors({**tensors, "weight": weight}, tensors.formula)
         with builder.kernel(self.name, limits.dtype, conv.flops) as k:
             tile = _Tile(k, conv, config, tensors, Epilogue.of(conv, limits, tensors))
             if conv.layout == "nhwc":
@@ -122,6 +129,30 @@ class Depthwise(Template):
                     image, channel = k.unravel(plane, [sizes["n"], sizes["c"]])
                     y, x = k.unravel(place, [down, across])
                     tile.emit(image, channel, y, x)
+
+
+class IntegerTaps(Depthwise):
+    """The same in int8, for OpenCL. No dot product helps: each lane is a channel of its own."""
+
+    name = "integer_taps"
+    is_integer = True
+
+    def applies(self, workload: Workload, limits: Limits) -> bool:
+        return limits.opencl is not None and super().applies(workload, limits)
+
+
+def _whole_vectors(builder: ProgramBuilder, limits: Limits, conv: Conv2d, weight: Tensor) -> Tensor:
+    """An NCHW layer's weights, with each channel's at the start of an aligned vector."""
+    lanes, taps = aligned.VECTOR_BYTES // np.dtype(weight.dtype).itemsize, conv.depth
+    flat = weight.viewed((conv.groups, taps))
+
+    def element(channel: Expr, tap: Expr) -> Expr:
+        return select(tap < taps, read(flat, (channel, tap)), 0, weight.dtype)
+
+    padded = prepared(
+        builder, limits, "taps", Formula.of((conv.groups, taps + -taps % lanes), element)
+    )
+    return padded.viewed(weight.shape, (padded.strides[0], *weight.strides[1:]))
 
 
 class _Tile:
@@ -190,7 +221,7 @@ class _Tile:
         sizes, kernel = conv.input_sizes, conv.weight_sizes
         strides, w = (
             staging.input_strides(conv, self.tensors["input"]),
-            strides_of(conv.weight_layout, kernel),
+            dict(zip(conv.weight_layout, self.tensors["weight"].strides, strict=True)),
         )
         (down, across), (line_gap, gap) = conv.stride, conv.dilation
         left = (x if known is None else known) * (self.width * across) - conv.pad[1]
@@ -198,6 +229,15 @@ class _Tile:
         last_y = ceil_div(conv.output_sizes["h"], self.height) - 1
         safe = range(self._reach + 1) if known is None else range(-left, sizes["w"] - left)
         weights: dict[int, Expr] = {}
+        own = None
+        if self.by_row and k.device.opencl and k.device.opencl.is_gpu:
+            own = aligned.reader(k, self.tensors["weight"], channel * w["o"], range(conv.depth))
+
+        def centred(value: Expr, places: Sequence[int | None]) -> Expr:
+            """A border stays 0, which is what the zero point stands for."""
+            zeros = tuple(conv.zero * (at is not None) for at in places)
+            each = zeros if len(set(zeros)) > 1 else zeros[0]
+            return k.let(value - constant(each, k.dtype, self.lanes)) if any(zeros) else value
 
         def place(column: int, tap: int) -> int | None:
             offset = column * across + tap * gap
@@ -205,6 +245,8 @@ class _Tile:
             return offset if inside else None
 
         def weight(offset: int) -> Expr:
+            if own:
+                return splat(own[offset], self.lanes)
             if offset not in weights:
                 index = channel * w["o"] + offset
                 value = k.load(self.tensors["weight"], index, 1 if self.by_row else self.lanes)
@@ -229,14 +271,25 @@ class _Tile:
             with k.when(inside):
                 base = k.let(origin + line * strides["h"])
                 loaded: dict[int, Expr] = {}
-                for tap in range(kernel["w"]):
-                    places = [place(column, tap) for column in range(self.width)]
+                windows = [
+                    [place(column, tap) for column in range(self.width)]
+                    for tap in range(kernel["w"])
+                ]
+                wanted = {at for places in windows for at in places if at is not None}
+                reader = own and aligned.reader(k, self.tensors["input"], base, wanted)
+                for tap, places in enumerate(windows):
                     if self.by_row:
-                        values = [staging.window(k, self.tensors["input"], base, places, safe)]
+                        window = (
+                            reader.picked(places)
+                            if reader
+                            else staging.window(k, self.tensors["input"], base, places, safe)
+                        )
+                        values = [centred(window, places)]
                     else:
                         for at in sorted({at for at in places if at is not None} - set(loaded)):
                             index = base + at * strides["w"]
-                            loaded[at] = k.load(self.tensors["input"], index, self.lanes)
+                            value = k.load(self.tensors["input"], index, self.lanes)
+                            loaded[at] = centred(value, [at])
                         values = [None if at is None else loaded[at] for at in places]
                     for number, tap_h in users:
                         factor = weight(tap_h * w["h"] + tap * w["w"])

@@ -1,5 +1,7 @@
 """Matrix times vector, where both operands are contiguous along the sum: nothing is packed."""
 
+import itertools
+
 import numpy as np
 
 from remote_tune.compiler.builder import ProgramBuilder
@@ -10,6 +12,7 @@ from remote_tune.expressions.nodes import Expr
 from remote_tune.schedules import bounds
 from remote_tune.schedules.bounds import ceil_div
 from remote_tune.schedules.contraction import Contraction, Offsets, panel_cases, volume
+from remote_tune.schedules.contraction.gpu_tile import BLOCK_TERMS, has_two_levels
 from remote_tune.schedules.contraction.tiled import add_prior
 from remote_tune.schedules.epilogue import Epilogue
 from remote_tune.schedules.limits import Limits
@@ -129,13 +132,28 @@ def _tile(
                 k.assign(row[column], vector * right + row[column].value)
 
     whole, tail = divmod(c.depth[0].extent, lanes)
-    for index in k.range(whole):
-        add(index * lanes, lanes)
+    done = 0
+    if k.device.opencl and has_two_levels(k.dtype, whole):
+        totals, done = [k.registers(width, lanes) for _ in sums], whole - whole % BLOCK_TERMS
+        pairs = list(zip(itertools.chain(*totals), itertools.chain(*sums), strict=True))
+        for total, _ in pairs:
+            k.assign(total, 0)
+        for block in k.range(whole // BLOCK_TERMS):
+            for index in k.range(BLOCK_TERMS):
+                add((block * BLOCK_TERMS + index) * lanes, lanes)
+            for total, part in pairs:
+                k.assign(total, total.value + part.value)
+                k.assign(part, 0)
+    for index in k.range(whole - done):
+        add((done + index) * lanes, lanes)
     if tail:
         add(whole * lanes, tail)
+    for total, part in pairs if done else ():
+        k.assign(part, total.value + part.value)
     for number, row in enumerate(sums):
         for column, register in enumerate(row):
-            total = k.folded("add", register.value)
-            total = total + epilogue.initial(k, here.bias + column, 1, 1, 1)
+            value = k.folded("add", register.value) + epilogue.initial(
+                k, here.bias + column, 1, 1, 1
+            )
             index = here.out + (number * c.rows[0].out + column)
-            epilogue.store(k, index, total, 1, here.bias + column)
+            epilogue.store(k, index, value, 1, here.bias + column)

@@ -78,7 +78,7 @@ class IntegerTiles(Template):
     is_integer = True
 
     def applies(self, workload: Workload, limits: Limits) -> bool:
-        return isinstance(workload, Conv2d | Matmul)
+        return isinstance(workload, Conv2d | Matmul) and limits.cpu is not None
 
     def space(self, workload: Operator, limits: Limits) -> Space:
         sizes, micro, space = Sizes.of(workload), limits.microkernel, Space()

@@ -18,6 +18,8 @@ from remote_tune.search.space import Config, Space
 from remote_tune.workloads.base import Array, Expected, Workload, check_size
 from remote_tune.workloads.custom.answers import Reference, ask
 
+OPERAND_WORDS = 14  # what a thread holds besides its sums
+
 
 class Knobs:
     """What a template asks for. It must ask the same questions whatever the answers are."""
@@ -157,7 +159,9 @@ class OwnSchedule(Template):
             # TVM writes these threads into the kernel, so a launch cannot be made smaller later.
             allowed = space.apply(
                 ["outputs"],
-                lambda row: mali.kernel_limit(row["outputs"] * limits.itemsize, limits.max_group),
+                lambda row: mali.kernel_limit(
+                    row["outputs"] * limits.itemsize // 4 + OPERAND_WORDS, limits.max_group
+                ),
             )
             reason = "a Mali allows fewer threads to a kernel that holds more"
             space.keep("threads fit the registers", reason, space.columns["group"] <= allowed)

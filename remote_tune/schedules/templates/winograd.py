@@ -27,6 +27,7 @@ from remote_tune.workloads.base import Workload
 from remote_tune.workloads.conv2d import Conv2d, strides_of
 
 MIN_CHANNELS = 8
+MAX_HALF_CHANNELS = 256
 PLANE_GAP = 16  # elements between planes, so that a tile's values fall in different cache sets
 MAX_ELEMENTS = 1 << 27
 
@@ -99,12 +100,17 @@ class Winograd(TiledTemplate):
         return (
             (kernel["h"], kernel["w"], *workload.stride, *workload.dilation) == (3, 3, 1, 1, 1, 1)
             and workload.groups == 1
-            and workload.dtype != "float16"  # the transforms would cost it most of its precision
+            and (workload.dtype != "float16" or self._suits_halves(kernel["i"], limits))
             and min(kernel["i"], kernel["o"]) >= MIN_CHANNELS
             and min(out["h"], out["w"]) >= self._size
             and self._span**2 * widest * max(widest, math.prod(self._tiles(workload)))
             <= MAX_ELEMENTS
         )
+
+    def _suits_halves(self, channels: int, limits: Limits) -> bool:
+        """The transforms multiply a sum's error. The larger ones would leave a half few digits."""
+        is_short = limits.dtype == "float32" or channels <= MAX_HALF_CHANNELS
+        return self._size == 2 and limits.opencl is not None and is_short
 
     def error_growth(self, config: Config) -> float:
         return 1.0 if self._size == 2 else 4.0
@@ -120,7 +126,7 @@ class Winograd(TiledTemplate):
         kernel, values = conv.weight_sizes, self._span**2 * math.prod(self._tiles(conv))
         weights = self._span**2 * kernel["i"] * kernel["o"] * limits.itemsize
         # On a GPU the transforms are all memory traffic, and three more launches.
-        cost = 6 if limits.registers else 24
+        cost = 6 if limits.registers else 36
         return cost * values * (kernel["i"] + kernel["o"]) / limits.lanes + weights / 16
 
     def describe(self, conv: Conv2d, limits: Limits, config: Config) -> str:
@@ -174,8 +180,9 @@ class Winograd(TiledTemplate):
         w, plane = strides_of(conv.weight_layout, kernel), kernel["i"] * kernel["o"]
         if (values := builder.known(source)) is not None:
             taps = np.einsum(f"{conv.weight_layout}->hwio", values.reshape(conv.weight))
-            g = np.array(_weight_line(np.eye(3), self._size), values.dtype)
-            return builder.constant("filters", np.kron(g, g) @ taps.reshape(9, -1))
+            g = np.array(_weight_line(np.eye(3), self._size), np.result_type(values, "float32"))
+            filters = np.kron(g, g) @ taps.reshape(9, -1)
+            return builder.constant("filters", filters.astype(conv.dtype, copy=False))
         target = builder.scratch("filters", span**2 * plane, conv.dtype)
         with builder.kernel("winograd_weights", limits.dtype, 8 * target.size, setup=True) as k:
             for o, i in k.grid(kernel["o"], kernel["i"]):

@@ -1,0 +1,67 @@
+"""Reading a tensor by whole, aligned vectors. A GPU loads any other vector lane by lane."""
+
+import math
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from remote_tune.compiler.kernel import KernelWriter
+from remote_tune.compiler.tensor import TEXEL, WORD, Tensor
+from remote_tune.expressions.nodes import Expr, Node, multiple_of, terms_of
+
+VECTOR_BYTES = 16
+
+Run = tuple[int, int]  # an offset and a length
+
+
+def runs(wanted: Collection[int], least: int, most: int) -> dict[int, Run]:
+    """For each offset, the shortest aligned vector that has all that is wanted of its block."""
+    blocks: dict[int, list[int]] = {}
+    for offset in wanted:
+        blocks.setdefault(offset // most, []).append(offset)
+    found = {}
+    for own in blocks.values():
+        length = least
+        while min(own) // length != max(own) // length:
+            length *= 2
+        found |= dict.fromkeys(own, (min(own) // length * length, length))
+    return found
+
+
+class Reader:
+    """Elements at known offsets from a base. Each vector is loaded once, at its first use."""
+
+    def __init__(self, k: KernelWriter, tensor: Tensor, base: Expr, own: dict[int, Run]) -> None:
+        self._k, self._tensor, self._base, self._runs = k, tensor, base, own
+        self._values: dict[Run | None, Node] = {None: k.constant(0)}
+
+    def __getitem__(self, offset: int) -> Node:
+        return self.picked([offset])
+
+    def vector(self, offset: int, lanes: int) -> Node:
+        return self.picked(range(offset, offset + lanes))
+
+    def picked(self, offsets: Sequence[int | None]) -> Node:
+        """With zero for None."""
+        firsts: dict[Run | None, int] = {}
+        picks = []
+        for offset in offsets:
+            run = None if offset is None else self._runs[offset]
+            if run and run not in self._values:
+                self._values[run] = self._k.load(self._tensor, self._base + run[0], run[1])
+            first = firsts.setdefault(run, sum(self._values[x].lanes for x in firsts))
+            picks.append(first + (offset - run[0] if run and offset is not None else 0))
+        return self._k.shuffle([self._values[run] for run in firsts], picks)
+
+
+def reader(k: KernelWriter, tensor: Tensor, base: Expr, wanted: Collection[int]) -> Reader | None:
+    """None if the base may lie anywhere. No vector runs past the end of the buffer."""
+    size, shift = np.dtype(tensor.dtype).itemsize, terms_of(base + tensor.offset)[1]
+    step = multiple_of(base + tensor.offset - shift)
+    most = math.gcd(VECTOR_BYTES // size, step, tensor.capacity)
+    if most == 1 or most * size < WORD:
+        return None
+    least = TEXEL if tensor.image_row else max(1, WORD // size)
+    found = runs([offset + shift for offset in wanted], least, most)
+    own = {offset - shift: (start - shift, length) for offset, (start, length) in found.items()}
+    return Reader(k, tensor, base, own)

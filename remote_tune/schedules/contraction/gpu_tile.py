@@ -1,0 +1,120 @@
+"""A GPU's tile of sums. It reads aligned vectors, and keeps long sums of halves accurate."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from remote_tune.compiler.kernel import KernelWriter, Register
+from remote_tune.compiler.tensor import Tensor
+from remote_tune.schedules import aligned
+from remote_tune.schedules.bounds import divisors
+from remote_tune.schedules.contraction import (
+    Axis,
+    Offsets,
+    Panel,
+    RowRun,
+    Scalars,
+    Tile,
+    merged,
+    unrolled,
+    volume,
+)
+
+# The error of a sum of halves grows with the root of its length, and passes 1% near 1,000 terms.
+MAX_HALF_TERMS = 640
+BLOCK_TERMS = 256
+
+
+def has_two_levels(summed: str, terms: int) -> bool:
+    return summed == "float16" and terms > MAX_HALF_TERMS
+
+
+def _blocks(k: KernelWriter, depth: Sequence[Axis]) -> Iterator[tuple[Offsets, list[Axis]]]:
+    """Loops over parts of a long sum. Yields a part's start and its axes."""
+    outer, inner = list(depth), list[Axis]()
+    most = max(BLOCK_TERMS, math.isqrt(volume(depth)) // 8 * 8)
+    while volume([outer[-1], *inner]) <= most:
+        inner.insert(0, outer.pop())
+    axis, room = outer.pop(), most // volume(inner)
+    even = [n for n in divisors(axis.extent, room) if 3 * n > room and (inner or n % 8 == 0)]
+    length = max(even, default=room)
+    count, left = divmod(axis.extent, length)
+    whole, last = ([dataclasses.replace(axis, extent=n), *inner] for n in (length, left))
+    for places in k.nest([x.extent for x in outer]):
+        start = Offsets()
+        for own, place in zip(outer, places, strict=True):
+            start = start.moved(own, place)
+        for block in k.range(count):
+            yield start.moved(axis, block * length), whole
+        if left:
+            yield start.moved(axis, count * length), last
+
+
+class GpuTile(Tile):
+    def accumulate(
+        self,
+        a: Tensor,
+        runs: Sequence[RowRun],
+        panel: Panel,
+        depth: Sequence[Axis],
+        unroll: int,
+        load_lanes: int = 1,
+    ) -> None:
+        k, base, depth = self._k, runs[0].base, merged(depth)
+        rows = RowRun(base, [run.base - base + offset for run in runs for offset in run.offsets])
+        totals = [row[: len(self.starts)] for row in self.sums]
+        if not has_two_levels(k.dtype, volume(depth)):
+            for start, steps in unrolled(k, depth, unroll):
+                self._turn(totals, a, rows, panel, start, steps)
+            return
+        for first, axes in _blocks(k, depth):
+            parts = [k.registers(len(row), self.lanes) for row in totals]
+            for part in itertools.chain(*parts):
+                k.assign(part, 0)
+            for start, steps in unrolled(k, merged(axes), unroll):
+                here = Offsets(first.a + start.a, first.b + start.b)
+                self._turn(parts, a, rows, panel, here, steps)
+            for total, part in zip(itertools.chain(*totals), itertools.chain(*parts), strict=True):
+                k.assign(total, total.value + part.value)
+
+    def _turn(
+        self,
+        sums: Sequence[Sequence[Register]],
+        a: Tensor,
+        rows: RowRun,
+        panel: Panel,
+        start: Offsets,
+        steps: Sequence[Offsets],
+    ) -> None:
+        """One turn of the inner loop. Of its two operands, the smaller stays in registers."""
+        k, origin, size = self._k, panel.start + start.b, np.dtype(a.dtype).itemsize
+        wanted = {row + step.a for row in rows.offsets for step in steps}
+        left = aligned.reader(k, a, rows.base + start.a, wanted)
+        scalars = left or Scalars(k, a, rows.base + start.a, wanted, aligned.VECTOR_BYTES // size)
+        places = {
+            step.b + x + lane for step in steps for x in self.starts for lane in range(self.lanes)
+        }
+        right = aligned.reader(k, panel.tensor, origin, places) if panel.padded else None
+        is_by_row = len(rows.offsets) > len(self.starts) * self.lanes and len(steps) > 1
+        is_by_row = is_by_row and steps[1].a - steps[0].a == 1
+        is_by_row = is_by_row and rows.offsets[1] - rows.offsets[0] >= len(steps)
+        together = aligned.VECTOR_BYTES // size if is_by_row else 1
+        vectors = {}
+        for first in range(0, len(steps), together):
+            columns = list(itertools.product(steps[first : first + together], self.starts))
+            lines = list(zip(sums, rows.offsets, strict=True))
+            order = itertools.product(lines, columns)
+            if not is_by_row:
+                order = ((line, column) for column in columns for line in lines)  # type: ignore[assignment]
+            for (own, row), (step, x) in order:
+                if (at := step.b + x) not in vectors:
+                    vectors[at] = (
+                        right.vector(at, self.lanes)
+                        if right
+                        else self._vector(panel, origin + at, x)
+                    )
+                total, scalar = own[x // self.lanes], scalars[row + step.a]
+                k.assign(total, self._micro.multiply_add(total.value, scalar, vectors[at]))
