@@ -36,12 +36,13 @@ def ours(path, threads, inputs, forms):
     return run
 
 
-def onnx_runtime(path, threads, inputs, forms, is_exact=False):
+def onnx_runtime(path, threads, inputs, forms, switches=()):
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
-    options.add_session_config_entry("session.x64quantprecision", str(int(is_exact)))
+    for name in switches:
+        options.add_session_config_entry(name, "1")
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
     return lambda: dict(zip(names, session.run(None, inputs), strict=True))

@@ -24,6 +24,9 @@ from benchmarks.models import load, race, row
 FIRST_RELEASE = "b0e0cec"
 INT8 = {"resnet": "tiny-resnet-int8", "vww": "tiny-vww-int8", "mobilenet": "mobilenet-v2-qdq"}
 CLASSIFIERS = ("tiny-resnet-int8", "tiny-vww-int8", "resnet18-qdq", "resnet18-qlinear")
+UNSATURATED = "session.x64quantprecision"
+# ONNX Runtime's default on Arm. On x86-64 it otherwise leaves some QDQ convolutions in float.
+ALL_IN_INT8 = "session.qdqisint8allowed"
 PICTURES = 200
 
 
@@ -76,15 +79,15 @@ class Rows:
         remark = f"1.2 times the file and 300 KB: {1.2 * theirs + 300:,.0f}"
         return "KB", f"{ours:,.0f}", f"{theirs:,.0f}", "", remark
 
-    def classes(self, name):
+    def classes(self, name, switch=UNSATURATED):
         model = self._exported_here(name)
         feeds = pictures.for_model(model, PICTURES)
         inputs, forms = contestant.describe(model, {n: x.copy() for n, x in feeds[0].items()})
         peer = contestant.litert
         if model.path.suffix == ".onnx":
-            peer = functools.partial(contestant.onnx_runtime, is_exact=True)
+            peer = functools.partial(contestant.onnx_runtime, switches=[switch])
         # A library stays loaded under its path, so each needs another.
-        library = (self.folder / "libmodel.so").rename(self.folder / f"{name}.so")
+        library = (self.folder / "libmodel.so").rename(self.folder / f"{name}-{switch}.so")
         sides = contestant.ours(library, 1, inputs, forms), peer(model.path, 1, inputs, forms)
         picks = []
         for feed in feeds:
@@ -137,6 +140,7 @@ ROWS = {
     **{f"timed-{x}": (Rows.timed, name) for x, name in {**INT8, "minilm": "minilm-int8"}.items()},
     **{f"size-{x}": (Rows.size, name) for x, name in INT8.items()},
     **{f"classes-{name}": (Rows.classes, name) for name in CLASSIFIERS},
+    "classes-resnet18-qdq-as-on-arm": (Rows.classes, "resnet18-qdq", ALL_IN_INT8),
 }
 
 

@@ -238,7 +238,7 @@ class _Printer:
         if tensor.image_row:
             assert lanes == TEXEL
             image, place = self._hints[tensor.name], self._texel(tensor, store.index)
-            # Mesa's OpenCL for CPUs aborts on write_imageh. A half passes through a float unchanged.
+            # Mesa's OpenCL for CPUs aborts on write_imageh. A float holds any half exactly.
             self._line(f"write_imagef({image}, {place}, {self._operand(value.astype('float32'))});")
             return
         if value.dtype == "float16" and not self._has_half:
