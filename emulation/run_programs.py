@@ -22,7 +22,9 @@ def allocate(context, buffer):
 
 def run(queue, folder):
     manifest = json.loads((folder / "program.json").read_text())
-    program = cl.Program(queue.context, (folder / "kernels.cl").read_text()).build()
+    # Optimised, `n % 4` can become a switch on two bits, where Oclgrind takes a wrong case.
+    program = cl.Program(queue.context, (folder / "kernels.cl").read_text())
+    program.build("-cl-opt-disable")
     buffers = {b["name"]: allocate(queue.context, b) for b in manifest["buffers"]}
     for launch in manifest["launches"]:
         arguments = (buffers[name] for name in launch["args"])

@@ -87,10 +87,10 @@ def command(
             tune = functools.partial(session.tune_all, runnable)
         else:
             return 1
-        budget = {"trials": trials, "time_s": time_s, "timeout_s": timeout_s, "started": STARTED}
+        tune = functools.partial(tune, trials=trials, time_s=time_s, timeout_s=timeout_s)
         try:
             with display:
-                results = tune(seed=seed, max_split=max_split, progress=progress, **budget)
+                results = tune(seed=seed, max_split=max_split, progress=progress, started=STARTED)
             has_failed = any(result.trials and result.best_ms is None for result in results)
             status = refusals.status or int(has_failed)
         except Interrupted as interrupted:

@@ -19,7 +19,7 @@ def runs(wanted: Collection[int], least: int, most: int) -> dict[int, Run]:
     blocks: dict[int, list[int]] = {}
     for offset in wanted:
         blocks.setdefault(offset // most, []).append(offset)
-    found = {}
+    found: dict[int, Run] = {}
     for own in blocks.values():
         length = least
         while min(own) // length != max(own) // length:

@@ -154,12 +154,11 @@ def test_explain_accounts_for_the_space_and_writes_samples(home, tmp_path):
     words = ("explain", FIRST, "--profile", "rk3399")
     assert re.search(r"-[\d,]+  factor <= 16: ", called(*words).stdout)
     done = called(*words, "--max-split", 4, "--json", "--sample", 3, "-o", tmp_path / "out")
-    (template,) = json.loads(done.stdout)["templates"]
-    assert template["knobs"]["tile_rows"] == [1, 2, 3, 4]
-    assert (
-        template["unbounded"] - sum(b["removed"] for b in template["bounds"])
-        == template["candidates"]
-    )
+    templates = json.loads(done.stdout)["templates"]
+    assert templates[0]["knobs"]["tile_rows"] == [1, 2, 3, 4]
+    for template in templates:
+        removed = sum(bound["removed"] for bound in template["bounds"])
+        assert template["unbounded"] - removed == template["candidates"]
     manifests = [json.loads(path.read_text()) for path in tmp_path.glob("out/*/program.json")]
     assert len({manifest["sha256"] for manifest in manifests}) == 3
     assert all(np.prod(x["local"]) <= 64 for manifest in manifests for x in manifest["launches"])

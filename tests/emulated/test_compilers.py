@@ -50,8 +50,8 @@ def test_oclgrind_finds_no_stray_access_or_race(name, tmp_path):
     @settings(max_examples=6 * SCALE, phases=[Phase.generate])
     @given(st.data())
     def collect(data):
-        folders.append(tmp_path / str(len(folders)))
         candidate = draw_candidate(data, name, profile_target("rk3399"), ("float32",))
+        folders.append(tmp_path / str(len(folders)))
         write_program(candidate.build(), folders[-1])
 
     collect()

@@ -129,7 +129,9 @@ def test_a_stopped_job_leaves_no_process_and_continues(farm, how):
         assert json.loads(job.out.read_text())["best_ms"] == pytest.approx(best_ms, rel=1e-3)
     result = json.loads(called(*TUNE, "--trials", len(before) + 3).stdout)
     assert (result["trials"], result["new_trials"]) == (len(before) + 3, 3)
-    assert stored()[: len(before)] == before
+    kept = stored()[: len(before)]  # the best of them, and the disturbed, may be timed again
+    assert [record.config for record in kept] == [record.config for record in before]
+    assert {record.measurement.outcome for record in kept} == {"ok"}
 
 
 def test_the_queued_trials_of_a_killed_job_are_dropped(farm):

@@ -6,6 +6,7 @@ import pytest
 
 import remote_tune
 from remote_tune import Role, UsageError, load_model, run_model
+from remote_tune.api.explanation import profile_target
 from remote_tune.models.running import assemble_best
 from tests.support import lite
 from tests.support.farm import called
@@ -22,7 +23,7 @@ def check(session, path, tolerance=1e-4, **options):
     return result
 
 
-def test_norms_biases_residuals_and_activations_are_fused(tmp_path):
+def test_norms_biases_residuals_and_activations_are_fused(home, tmp_path):
     model = load_model(small_classifier(tmp_path / "m.onnx"))
     assert [str(workload) for workload in model.workloads] == [
         "conv2d input=1x16x16x3 weight=3x3x3x8 pad=1 layout=nhwc bias=yes activation=relu",
@@ -31,7 +32,8 @@ def test_norms_biases_residuals_and_activations_are_fused(tmp_path):
         "matmul a=1x8 b=8x10 constant=b bias=yes",
     ]
     assert str(model.layers[-1]) == "Softmax 1x10"
-    assert len(model.layers) == 8  # with one transpose, two poolings and the softmax
+    launches = assemble_best(model, profile_target("rk3399", "cpu")).program.launches
+    assert len(launches) == 9  # with a transpose, a padding, two poolings and the softmax
 
 
 @pytest.mark.parametrize("device", ["cpu", "rk3399"])

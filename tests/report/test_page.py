@@ -70,7 +70,7 @@ def test_a_real_job_and_a_model_are_drawn_and_marked_as_simulated(
     for text in (f"{result.best_ms:.4g} ms", result.winner.describe(), "removed by the bounds"):
         assert text in simulated.text_content()
     assert simulated.locator("pre").text_content() == result.winner.build().source
-    assert "T.prim_func" in real.locator("pre").text_content()
+    assert "void matmul_" in real.locator("pre").text_content()
     assert model.locator(".bars .point").count() == len(ran.layers)
     assert result.winner.describe() in result._repr_html_()
     assert ran._repr_html_().count("<tr>") > len(ran.layers)

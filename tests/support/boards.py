@@ -4,7 +4,7 @@ import contextlib
 import threading
 
 from remote_tune.devices.profiles import load_profile
-from remote_tune.program.trial import Result
+from remote_tune.program.trial import Measurement, Outcome, Result
 from remote_tune.protocol.address import Address
 from remote_tune.protocol.tokens import Token
 from remote_tune.server.agent import Agent, Runner, Settings
@@ -61,6 +61,10 @@ def stand_in(address, token, runner, key="lab", name="stand-in", **settings):
     finally:
         agent.stop()
         thread.join(10)
+
+
+def taking(latency_ms):
+    return Measurement(Outcome.OK, samples_ms=(latency_ms,))
 
 
 class Scripted(Runner):

@@ -14,16 +14,12 @@ from remote_tune.records.entries import Record
 from remote_tune.records.history import best_candidate
 from remote_tune.records.store import Records
 from remote_tune.schedules.candidates import Candidates
-from tests.support.boards import scripted_session
+from tests.support.boards import scripted_session, taking
 from tests.support.history import GPU
 from tests.support.programs import DOUBLE, SIZE, X, opencl_program
 
 SMALL = "matmul a=16x16 b=16x16"
 WRONG = Measurement(Outcome.WRONG_RESULT, "off by one")
-
-
-def taking(latency_ms):
-    return Measurement(Outcome.OK, samples_ms=(latency_ms,))
 
 
 def kernel(name):

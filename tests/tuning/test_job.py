@@ -11,7 +11,7 @@ from remote_tune.program.trial import Measurement, Result
 from remote_tune.schedules.candidates import Candidates
 from remote_tune.schedules.templates.matmul import TiledMatmul
 from remote_tune.server.agent import Runner
-from tests.support.boards import stand_in
+from tests.support.boards import scripted_session, stand_in, taking
 from tests.support.farm import stored, wait_for
 
 SMALL = "matmul a=48x40 b=40x32"
@@ -47,8 +47,12 @@ def test_a_space_smaller_than_the_budget_ends_by_itself(home, cpu):
     assert result.outcomes == {"ok": result.trials}
 
 
-def test_a_list_spends_its_budget_where_the_time_is(home, cpu):
-    small, large = cpu.tune_all([SMALL, "matmul a=256x256 b=256x256", SMALL], trials=16)
+def test_a_list_spends_its_budget_where_the_time_is(farm):
+    def measure(program):
+        return taking(max(buffer.nbytes for buffer in program.buffers) / 1e5)
+
+    with scripted_session(farm, measure) as session:
+        small, large = session.tune_all([SMALL, "matmul a=256x256 b=256x256", SMALL], trials=16)
     assert small.trials + large.trials == 16
     assert 1 <= small.trials < large.trials
 

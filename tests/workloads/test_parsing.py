@@ -62,7 +62,7 @@ def test_typing_habits_give_the_same_workload(typed):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("conv3d input=1", "unknown operator 'conv3d': use conv2d or matmul"),
+        ("conv3d input=1", "unknown operator 'conv3d': use conv2d, matmul, attention"),
         ("matmul 4x4 4x4", "'4x4' should be NAME=VALUE"),
         ("matmul a=4x4", "matmul needs b="),
         ("matmul a=4x4 b=4x4 a=2x4", "a is given twice"),
@@ -70,7 +70,7 @@ def test_typing_habits_give_the_same_workload(typed):
         ("matmul a=2x4x4 b=3x4x4", "do not broadcast"),
         ("matmul a=4x0 b=0x4", "sizes above 0"),
         ("matmul a=4x-4 b=4x4", "should be whole numbers"),
-        ("matmul a=4x4 b=4x4 dtype=int8", "should be one of float32, float16, float64"),
+        ("matmul a=4x4 b=4x4 dtype=int4", "should be one of float32, float16, float64, int8"),
         ("matmul a=99999x99999 b=99999x1", "a would take 38146 MiB of memory"),
         (CLEAN + " strides=2", "did you mean stride"),
         ("conv2d input=1x8x9x9 weight=4x8x3x3 pad=1x2x3", "TOPxLEFTxBOTTOMxRIGHT"),

@@ -363,7 +363,7 @@ class _Printer:
         outer = self._pointer(tensor, {a: f for a, f in terms.items() if a not in inner})
         name = scope.names[key] = self._name(f"{tensor.hint}_at")
         declared = f"{self._pointer_type(tensor)}{name} = {outer}"
-        if list(inner) == [scope.index]:
+        if scope.index is not None and list(inner) == [scope.index]:
             scope.stepped[name] = self._pointer_type(tensor), outer, inner[scope.index]
         else:
             text, _ = sum_text(inner, 0, self._operand)

@@ -1,4 +1,4 @@
-"""Any int8 convolution or matrix product, in register tiles of the core's own dot products."""
+"""An int8 convolution or matrix product on a CPU, in register tiles of its own dot products."""
 
 import math
 from dataclasses import dataclass
@@ -90,39 +90,32 @@ class IntegerTiles(Template):
         space.bound(
             "fits the registers",
             "the sums and one step's operands must all stay in registers",
-            lambda tile_rows, vectors, outputs: (
+            lambda tile_rows, vectors: (
                 registers_needed(micro, tile_rows, vectors) <= micro.registers
-                if micro.registers
-                else outputs <= limits.max_outputs
             ),
         )
         space.knob("unroll", [1, 2, 4] if chunk_steps(micro) == 1 else [1])
         space.feature("panels", lambda vectors: ceil_div(most, vectors))
         space.feature("row_tiles", lambda tile_rows: sizes.lines * ceil_div(sizes.rows, tile_rows))
-        if limits.opencl:
-            bounds.add_groups(space, limits, lambda panels: panels, lambda row_tiles: row_tiles)
-            speed = bounds.group_speed(space, limits, sizes.batches) * limits.threads
-        else:
-            space.knob("column_blocks", {1, 2, 4, 8, 16, limits.threads})
-            space.bound(
-                "no empty block",
-                "every block must hold a tile",
-                lambda panels, column_blocks: (
-                    (column_blocks - 1) * ceil_div(panels, column_blocks) < panels
-                ),
-            )
-            tasks = sizes.batches * space.columns["row_tiles"] * space.columns["column_blocks"]
-            speed = tasks / ceil_div(tasks, limits.threads)
+        space.knob("column_blocks", {1, 2, 4, 8, 16, limits.threads})
+        space.bound(
+            "no empty block",
+            "every block must hold a tile",
+            lambda panels, column_blocks: (
+                (column_blocks - 1) * ceil_div(panels, column_blocks) < panels
+            ),
+        )
+        tasks = sizes.batches * space.columns["row_tiles"] * space.columns["column_blocks"]
+        speed = tasks / ceil_div(tasks, limits.threads)
         space.columns["cycles"] = _cycles(space.columns, sizes, limits) / speed
         add_prior(space, workload, limits)
         return space
 
     def describe(self, workload: Operator, limits: Limits, config: Config) -> str:
-        micro, blocks = limits.microkernel, config.get("column_blocks", 1)
+        micro, blocks = limits.microkernel, config["column_blocks"]
         return (
             f"register tiles of {config['tile_rows']} x {config['vectors'] * micro.lanes} sums by "
             f"{micro.name}, unrolled {config['unroll']} deep, in {blocks} block(s) of columns"
-            + bounds.describe_group(config)
         )
 
     def emit(
@@ -155,7 +148,7 @@ def _cycles(x: dict[str, Column], sizes: Sizes, limits: Limits) -> Column:
         )
 
     whole, tail = np.divmod(ceil_div(sizes.columns, micro.lanes), x["vectors"])
-    blocks = x.get("column_blocks", 1)
+    blocks = x["column_blocks"]
     is_far = sizes.columns * sizes.runs * sizes.run / blocks > L2_BYTES / 2
     each = (whole * tile(x["vectors"]) + tile(tail)) * (1 + 0.1 * is_far + 0.002 * blocks)
     return sizes.batches * x["row_tiles"] * each / 2
@@ -259,12 +252,10 @@ class _Emission:
         packed, bias = self._packed(b, batch_axes)
         height, extent, lines = self.config["tile_rows"], loops.rows.extent, volume(loops.lines)
         across = ceil_div(extent, height)
-        blocks = self.config.get("column_blocks", self.panels)
+        blocks = self.config["column_blocks"]
         most, grid = ceil_div(self.panels, blocks), [across * lines, blocks, volume(loops.batch)]
-        order = [1, 0, 2] if self.limits.opencl else [0, 1, 2]
         with self.builder.kernel("integer", "int32", self.workload.flops) as k:
-            for indices in k.grid(*(grid[n] for n in order), group=bounds.group_of(self.config)):
-                tile, block, batch = (indices[n] for n in order)
+            for tile, block, batch in k.grid(*grid):
                 line, number = k.unravel(tile, [lines, across])
                 # The last tile moves back to overlap its neighbour, so it needs no guards.
                 row = k.min(number * height, extent - height)
@@ -277,9 +268,7 @@ class _Emission:
                 for own in k.range(k.min(self.panels - block * most, most)):
                     panel = block * most + own
                     for valid in panel_cases(k, panel * self.width, self.width, self.sizes.columns):
-                        self._tile(
-                            k, loops, (a, packed, bias), epilogue, here, panel, valid, number
-                        )
+                        self._tile(k, loops, (a, packed, bias), epilogue, here, panel, valid)
 
     def _tile(
         self,
@@ -290,7 +279,6 @@ class _Emission:
         here: Offsets,
         panel: Expr,
         valid: int,
-        number: Expr,
     ) -> None:
         (a, packed, bias), height, width = tensors, self.config["tile_rows"], self.width
         rows = [here.moved(loops.rows, n) for n in range(height)]
@@ -302,15 +290,8 @@ class _Emission:
             start = sum(n * axis.a for n, axis in zip(run, loops.runs, strict=True))
             index = ((here.b * self.panels + panel) * self.sizes.runs + ravel(run, extents)) * size
             tile.accumulate(a, start, packed, index, width, self.steps, self.config["unroll"])
-        # Two work-items may not store to one place, even the same value.
-        shared = -loops.rows.extent % height if self.limits.opencl else 0
-        for is_whole in k.cases(number < loops.rows.extent // height if shared else True):
-            places = {n: row.out + panel * width for n, row in enumerate(rows)}
-            tile.finish(
-                epilogue,
-                {n: x for n, x in places.items() if is_whole or n >= shared},
-                here.bias + panel * width,
-            )
+        places = {n: row.out + panel * width for n, row in enumerate(rows)}
+        tile.finish(epilogue, places, here.bias + panel * width)
 
 
 def _digits(index: Expr, shape: tuple[int, ...]) -> list[Expr]:
