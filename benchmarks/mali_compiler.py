@@ -136,12 +136,21 @@ def survey(gpu, workloads, samples):
     print("modelled limits:", agreement(gpu, target.device, programs, reports), flush=True)
 
 
+def channels_last(workload):
+    """As a model's layer is computed."""
+    if isinstance(workload, Matmul) or workload.layout != "nchw":
+        return workload
+    (n, c, h, w), (o, i, *taps) = workload.input, workload.weight
+    return dataclasses.replace(workload, input=(n, h, w, c), weight=(*taps, i, o), layout="nhwc")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--list", type=Path, help="instead of the ResNet and MobileNet layers")
     parser.add_argument("--gpus", nargs="+", default=list(mesa.PROFILES), choices=mesa.PROFILES)
     parser.add_argument("--types", nargs="+", choices=NUMBERS, default=["float32", "float16"])
     parser.add_argument("--samples", type=int, default=15, help="random candidates for each GPU")
+    parser.add_argument("--nhwc", action="store_true", help="the layout that models use")
     args = parser.parse_args()
     resnet, mobilenet = (
         read_list(LISTS / f"{x}.txt") for x in ("resnet18-convs", "mobilenet-layers")
@@ -149,6 +158,7 @@ def main():
     for gpu in args.gpus:
         listed = resnet if gpu == "T860" else [*resnet, *mobilenet, Matmul((512, 512), (512, 512))]
         listed = read_list(args.list) if args.list else listed
+        listed = [channels_last(x) if args.nhwc else x for x in listed]
         typed = [dataclasses.replace(x, **NUMBERS[name]) for name in args.types for x in listed]
         survey(gpu, typed, args.samples)
 

@@ -77,7 +77,7 @@ def _turn(c: Contraction, size: int, config: Config) -> tuple[int, int, int, int
     wanted = {row + step for row in rows for step in steps}
     runs = aligned.runs(wanted, min(most, max(1, WORD // size)), most)
     inner = merged(c.depth)[-1]
-    overlaps = inner.a == 1 and len(rows) > 1 and rows[1] < min(inner.extent, len(steps))
+    overlaps = inner.a == 1 and len(rows) > 1 and sorted(rows)[1] < min(inner.extent, len(steps))
     first = {runs[row + step] for row in rows for step in steps if step < inner.extent * overlaps}
     first = first or {runs[row] for row in rows}
     loads = len(set(runs.values())) * (3 if most * size < WORD else 1)
@@ -86,6 +86,9 @@ def _turn(c: Contraction, size: int, config: Config) -> tuple[int, int, int, int
     words = sum(ceil_div(n * size, WORD) for _, n in first)
     if len(steps) > inner.extent:  # Mesa loads a window's next line early
         words += words // 2
+    # A stride leaves gaps in each vector. They take memory traffic, and moves to close them.
+    spread = sum(n for _, n in set(runs.values())) // len(wanted) if inner.a > 1 else 1
+    words, loads = words * spread, loads * spread
     return len(steps), loads, words, served
 
 
@@ -110,10 +113,11 @@ def add_step(space: Space, c: Contraction, limits: Limits) -> None:
     is_by_row = (served > 1) & (rows > x["tile_columns"])
     operands = np.where(is_by_row, served * row_bytes / WORD + words / rows, words + 4)
     x["words"] = x["outputs"] * limits.itemsize / WORD
-    if limits.mali and limits.mali.family is Family.MIDGARD:  # it has no part of a vector
+    if is_midgard := limits.mali and limits.mali.family is Family.MIDGARD:
+        # It has no part of a vector.
         x["words"] = x["sums"] * 4.0
         operands = operands + 4 * (served > 1) * (steps > served)  # and Mesa loads far ahead
-    counters = 3 * (len(merged(c.depth)) > 1)
+    counters = (3 if is_midgard else 7 + 4 * is_by_row) * (len(merged(c.depth)) > 1)
     x["held"] = x["words"] + operands + counters + limits.microkernel.spare_words
     x["step"] = (x["words"] * limits.microkernel.cost + (LOAD * loads + TURN) / steps) / 8
 

@@ -24,6 +24,7 @@ from remote_tune.workloads.conv2d import Conv2d, strides_of
 MAX_TAPS = 49
 MAX_PAD = 8
 MAX_UNROLLED_VECTORS = 400
+MAX_MALI_PIXELS = 16  # Mesa loads all of a tile's pixels early, and spills with more
 
 
 def _channel_lanes(conv: Conv2d, limits: Limits) -> int:
@@ -85,6 +86,8 @@ class Depthwise(Template):
         loads = lines * (kernel["w"] * conv.stride[1] if by_row else a_line) + conv.depth
         roomy = 8 if limits.registers else limits.max_outputs / limits.lanes / 2
         tile = (x["sums"] * conv.depth + loads + 20) / 2 * (1 + 0.5 * (x["sums"] > roomy))
+        if limits.mali and not by_row:
+            tile = tile * np.maximum(1, lines * a_line / max(MAX_MALI_PIXELS, conv.depth)) ** 2
         tiles = x["across"] * x["down"] * sizes["n"] * sizes["c"] / lanes
         x["cycles"] = tiles * tile / limits.threads / speed
         add_prior(space, conv, limits)
