@@ -5,9 +5,11 @@ import shlex
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from remote_tune.cli.group import cli
+from tests.support import lite
 from tests.support.farm import BIN, ROOT, called, command, stored
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
@@ -21,8 +23,22 @@ def lines(block):
     return [shlex.split(line, comments=True) for line in block.splitlines()]
 
 
+def test_the_readmes_first_commands_tune_and_export_through_ssh(sshd, home, tmp_path):
+    """Only the board's name and the budget differ."""
+    weight = np.random.default_rng(0).integers(-127, 128, (24, 40), np.int8)
+    lite.dense_layer(tmp_path / "model.tflite", weight, np.zeros(24, np.int32))
+    text = (
+        blocks("README.md", "sh")[0].replace(" pi ", " board ").replace("--time 5m", "--trials 2")
+    )
+    for program, *words in lines(text):
+        done = called(*words, cwd=tmp_path)
+        assert (program, done.returncode) == ("remote-tune", 0), done.stderr
+        assert "LiteRT agrees" in done.stdout
+    assert (tmp_path / "out/libmodel.so").is_file()
+
+
 def test_the_readmes_demo_runs(home):
-    (demo, test), _ = map(lines, blocks("README.md", "sh"))
+    demo, test = lines(blocks("README.md", "sh")[1])
     assert test == ["make", "test"]
     done = subprocess.run(demo, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -32,7 +48,7 @@ def test_the_readmes_demo_runs(home):
 def test_the_readmes_three_commands_reach_a_board(farm, tmp_path, monkeypatch):
     """Only the addresses differ: the tracker keeps to loopback, on a free port."""
     monkeypatch.chdir(tmp_path)
-    text = blocks("README.md", "sh")[1].replace("0.0.0.0", "127.0.0.1 --port 0")
+    text = blocks("README.md", "sh")[2].replace("0.0.0.0", "127.0.0.1 --port 0")
     pack, tracker, server, tune = lines(text.replace("&&", "\n"))
     assert (pack[0], called(*pack[1:]).returncode) == ("remote-tune", 0)
     address = farm.spawn(BIN / tracker[0], *tracker[1:]).expect(r"listening on (\S+)")[1]
