@@ -1,9 +1,10 @@
 """Every OpenCL template, type and storage on a list of workloads. Nothing is timed.
 
-    make emulation && python -m benchmarks.opencl_values
+    make emulation && python -m benchmarks.opencl_values [--model]
 
 The kernels are those of an RK3588. Mesa's OpenCL for this CPU runs them, and each result is held
 against NumPy's. Oclgrind watches those that it can run: small ones, with no half or dot product.
+`--model` instead runs MobileNetV2 in each type, and checks it against ONNX Runtime.
 """
 
 import argparse
@@ -13,6 +14,8 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
+import remote_tune
+from benchmarks import zoo
 from remote_tune.export.manifest import write_program
 from remote_tune.workloads.parsing import read_list
 from tests.support.variants import NUMBERS, oclgrind, rusticl_session, variants, with_info
@@ -45,11 +48,29 @@ def watch(programs):
         return oclgrind(folders)
 
 
+def whole_model():
+    forms = [
+        ("mobilenet-v2", {}),
+        ("mobilenet-v2", {"dtype": "float16"}),
+        ("mobilenet-v2", {"dtype": "float16", "sum": "float32"}),
+        ("mobilenet-v2-qdq", {}),
+    ]
+    with rusticl_session() as session:
+        for name, options in forms:
+            model = remote_tune.load_model(zoo.MODELS[name].path, **options)
+            result = remote_tune.run_model(session, model)
+            launches = result.to_json()["launches"]
+            print(f"{name} {options}: {launches} launches; {result.verdict.text}", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--list", type=Path, default="benchmarks/workloads/awkward.txt")
     parser.add_argument("--types", nargs="+", choices=NUMBERS, default=list(NUMBERS))
+    parser.add_argument("--model", action="store_true")
     args, faults, watched = parser.parse_args(), 0, []
+    if args.model:
+        return whole_model()
     with rusticl_session() as session:
         for name in args.types:
             counts = Counter()

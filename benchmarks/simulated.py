@@ -40,7 +40,7 @@ def main():
         for number, workload in enumerate(workloads):
             result = session.tune(workload, trials=-(-left // (len(workloads) - number)))
             left -= result.trials
-            print(f"{dict(result.outcomes)}  {workload}", flush=True)
+            print(f"{result.to_json()['outcomes']}  {workload}", flush=True)
         records = stored()
     kinds = Counter(record.template for record in records)
     kinds["with images"] = sum(record.config.get("images", 0) > 0 for record in records)

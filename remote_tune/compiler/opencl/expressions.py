@@ -7,7 +7,6 @@ import numpy as np
 
 from remote_tune.expressions.functions import is_float
 from remote_tune.expressions.nodes import INDEX, Node, terms_of
-from remote_tune.expressions.requantizing import plainly
 
 TYPES = {
     "float16": "half",
@@ -122,6 +121,16 @@ def _cast(node: Node, operand: Operand) -> Text:
     return f"convert_{kind}({inside})", ATOM
 
 
+def _requantize(node: Node, operand: Operand) -> Text:
+    """The limits are whole numbers, so it is the same to keep within them before rounding."""
+    steps = node.value
+    low, high = (_number(x - steps.zero, "float32")[0] for x in (steps.low, steps.high))
+    real = f"rint(fmin(fmax({operand(node.args[0], CHOICE)}, {low}), {high}))"
+    zero = f" {'-' if steps.zero < 0 else '+'} {abs(steps.zero)}" * bool(steps.zero)
+    whole = f"convert_{type_name('int32', node.lanes)}({real}){zero}"
+    return f"convert_{type_name(node.dtype, node.lanes)}({whole})", ATOM
+
+
 def _select(condition: Node, chosen: Node, otherwise: Node, operand: Operand) -> Text:
     if condition.lanes == 1:
         sides = (operand(x, CHOICE + 1) for x in (chosen, otherwise))
@@ -168,7 +177,7 @@ def _plain(node: Node, operand: Operand) -> Text:
     if op in ("shuffle", "cast"):
         return (_shuffle if op == "shuffle" else _cast)(node, operand)
     if op == "requantize":
-        return text_of(plainly(node), operand)
+        return _requantize(node, operand)
     if op == "select":
         return _select(args[0], args[1], args[2], operand)
     if op in INFIX:
