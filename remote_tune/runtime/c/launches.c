@@ -133,10 +133,11 @@ static int feel_the_way(const opencl_executable *self, flight *queue, step *it, 
         TRY(run_alone(queue, it, slice, &time_ms));
         *total_ms += time_ms;
         done += groups;
-        /* The board's own clock also counts whatever the driver does before a kernel's first run.
-         */
-        if (done == 1 && !self->driver->has_timestamps) continue;
-        if (groups == 1 && time_ms > 2 * budget_ms)
+        int is_too_slow = groups == 1 && time_ms > 2 * budget_ms;
+        /* A driver may compile in a kernel's first run. The board's own clock counts that, and so
+         * do some drivers' timestamps. */
+        if (done == 1 && (is_too_slow || !self->driver->has_timestamps)) continue;
+        if (is_too_slow)
             return held_back(fail(
                 TOO_SLOW, "one work-group of %s takes %.0f ms, too near the GPU's %.0f ms watchdog",
                 it->launch->kernel->name, time_ms, self->watchdog_ms));
