@@ -6,7 +6,7 @@ from typing import Any
 
 from remote_tune.compiler.builder import ProgramBuilder
 from remote_tune.compiler.tensor import WORD, Tensor
-from remote_tune.expressions.formulas import Formula, clamp, dense_strides, read, unravel, within
+from remote_tune.expressions.formulas import Formula, dense_strides, read, unravel, within
 from remote_tune.expressions.nodes import Expr, select
 from remote_tune.schedules import loops
 from remote_tune.schedules.bounds import ceil_div
@@ -164,7 +164,7 @@ def _first_sums(workload: Any, b: Tensor, batch_axes: int, bias: Tensor | None) 
     count = math.prod(shape)
 
     def element(place: Expr) -> Expr:
-        i = unravel(clamp(place, 0, count - 1), shape)
+        i = unravel(place % count, shape)
         total = operands.first_sums(b, None, workload.zero, i)
         group = i[0] if isinstance(workload, Conv2d) else 0
         return total + read(bias, (group * b.shape[-1] + i[-1],)) if bias else total
