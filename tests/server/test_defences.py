@@ -70,8 +70,8 @@ def test_a_long_launch_runs_in_slices_well_under_the_watchdog(tmp_path, monkeypa
     assert (max(mali.launches()), sum(mali.launches())) == (6, 2 * 64)
 
 
-def test_compiling_in_the_first_launch_is_not_taken_for_a_slow_kernel(tmp_path, monkeypatch):
-    with FakeMali(tmp_path, group_ms=20, fault="slow first launch").bench(monkeypatch) as bench:
+def test_compiling_in_a_launch_is_not_taken_for_a_slow_kernel(tmp_path, monkeypatch):
+    with FakeMali(tmp_path, group_ms=20, fault="slow first launches").bench(monkeypatch) as bench:
         done = bench.measure(LONG)
     assert (done.outcome, done.launches[0].groups_per_slice) == ("ok", 6)
 
@@ -79,7 +79,7 @@ def test_compiling_in_the_first_launch_is_not_taken_for_a_slow_kernel(tmp_path, 
 def test_a_launch_that_cannot_be_sliced_small_enough_is_not_launched(tmp_path, monkeypatch):
     with (mali := FakeMali(tmp_path, group_ms=300)).bench(monkeypatch) as bench:
         done = bench.measure(LONG)
-    assert (done.outcome, done.not_launched, mali.launches()) == ("timeout", True, [1, 1])
+    assert (done.outcome, done.not_launched, mali.launches()) == ("timeout", True, [1, 1, 1])
     assert "500 ms watchdog" in done.message
 
 

@@ -64,7 +64,7 @@ long clEnqueueNDRangeKernel(PARAMETERS) {
     launches[launched % 64].event = *(long *)i;
     launches[launched % 64].start = start;
     launches[launched % 64].end = start + groups * (uint64_t)(atof(getenv("GROUP_MS")) * 1e6);
-    if (launched == 1 && has("slow first launch")) launches[launched].end += 400000000;
+    if (launched <= 2 && has("slow first launches")) launches[launched].end += 400000000;
     return status;
 }
 

@@ -134,9 +134,9 @@ static int feel_the_way(const opencl_executable *self, flight *queue, step *it, 
         *total_ms += time_ms;
         done += groups;
         int is_too_slow = groups == 1 && time_ms > 2 * budget_ms;
-        /* A driver may compile in a kernel's first run. The board's own clock counts that, and so
-         * do some drivers' timestamps. */
-        if (done == 1 && (is_too_slow || !self->driver->has_timestamps)) continue;
+        /* A driver may compile in a kernel's first run, and Mesa again in the first with an offset.
+         * The board's own clock counts that, and so do some drivers' timestamps. */
+        if ((done == 1 && !self->driver->has_timestamps) || (done <= 2 && is_too_slow)) continue;
         if (is_too_slow)
             return held_back(fail(
                 TOO_SLOW, "one work-group of %s takes %.0f ms, too near the GPU's %.0f ms watchdog",
