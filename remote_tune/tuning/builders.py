@@ -9,6 +9,7 @@ import os
 import signal
 import threading
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
@@ -129,6 +130,8 @@ class Builders:
         # receive a template that was defined in a notebook.
         import loky
 
+        # A builder grows with each kernel that it compiles, and loky rightly replaces it.
+        warnings.filterwarnings("ignore", "A worker was restarted", UserWarning, "loky")
         self._stack.close()
         executor = loky.ProcessPoolExecutor(
             self.count,
