@@ -13,6 +13,7 @@ from remote_tune.workloads.base import Array
 
 LAYERS_SHOWN = 10
 NAME_WIDTH = 36
+TINY_MS = 0.1  # a model with no slower layer gets more decimals
 
 
 @dataclass(frozen=True)
@@ -114,9 +115,10 @@ class ModelResult(Card):
         if rest:
             sums = sum(row.time_ms for row in rest), sum(row.share for row in rest)
             shown.append(LayerTime("see --all-layers", *sums, "", f"{len(rest):,} more"))
+        ms = "{:.5f}" if all(row.time_ms < TINY_MS for row in self.layers) else "{:.3f}"
         rows = [("ms", "share", "schedule", "type", "name", "layer")]
         rows += [
-            (f"{r.time_ms:.3f}", f"{r.share:.1%}", r.schedule, r.computes_in, r.name, r.layer)
+            (ms.format(r.time_ms), f"{r.share:.1%}", r.schedule, r.computes_in, r.name, r.layer)
             for r in shown
         ]
         has_types = self.model.quantized or any(x.dtype == "float16" for x in self.model.workloads)

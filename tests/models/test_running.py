@@ -103,10 +103,11 @@ def test_a_deep_model_is_shown_in_a_screenful(run, tmp_path):
     done = run(path, "--trials", 3, verb="tune")
     lines = done.stdout.splitlines()
     assert (done.returncode, "3 workloads of m.onnx" in lines) == (0, True)
-    assert len(lines) <= 24
+    by_chance = ("  chosen ", "  disturbed ")  # timings decide whether each has its one line
+    assert sum(not line.startswith(by_chance) for line in lines) <= 23
     assert "\x1b" not in done.stdout
     times = [float(line.split()[0]) for line in lines if "%  " in line]
-    assert len(times) == 11
+    assert (len(times), min(times) > 0) == (11, True)
     assert times[:10] == sorted(times[:10], reverse=True)
     every = run(path, "--all-layers").stdout
     places = [every.index(f"/net/block.{number}/") for number in range(60)]
