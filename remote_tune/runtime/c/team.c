@@ -4,6 +4,8 @@ enum { MAX_TEAM = 256, MAX_BLOCKS = 1024, SPINS_A_LOOK = 256, WORD_BITS = 8 * si
 
 /* Waking a thread costs more than many kernels do, so a helper spins for this long first. */
 static const double SPIN_IN_TURN_MS = 5, SPIN_AFTER_TURN_MS = 0.5;
+/* On a busy board, yielding gives the core away for milliseconds, so a short wait does not. */
+static const double SPIN_UNYIELDING_MS = 0.2;
 
 static struct {
     atomic_int lock;
@@ -65,14 +67,24 @@ static int spin_while(atomic_uint *word, unsigned value) {
         __asm__ volatile("yield");
 #endif
     }
-    sched_yield(); /* the thread that we wait for may share our core */
     return 1;
 }
 
+/* Returns whether the word still has the value after `limit_ms`. */
+static int wait_while(atomic_uint *word, unsigned value, double (*limit_ms)(void)) {
+    if (!spin_while(word, value)) return 0;
+    for (double since = now_ms(); spin_while(word, value);) {
+        double waited_ms = now_ms() - since;
+        if (limit_ms && waited_ms > limit_ms()) return 1;
+        if (waited_ms > SPIN_UNYIELDING_MS) sched_yield(); /* the other may share our core */
+    }
+    return 0;
+}
+
+static double helper_spin_ms(void) { return team.in_turn ? SPIN_IN_TURN_MS : SPIN_AFTER_TURN_MS; }
+
 static void await_task(unsigned seen) {
-    if (!spin_while(&team.epoch, seen)) return;
-    for (double since = now_ms(); spin_while(&team.epoch, seen);) {
-        if (now_ms() - since < (team.in_turn ? SPIN_IN_TURN_MS : SPIN_AFTER_TURN_MS)) continue;
+    while (wait_while(&team.epoch, seen, helper_spin_ms)) {
         team.sleepers++;
         sleep_while((atomic_int *)&team.epoch, (int)seen);
         team.sleepers--;
@@ -108,7 +120,8 @@ static int parallel_launch(task_function task, void *closure, int requested) {
     task_group all = {NULL, (int32_t)team.threads};
     hand_out(task, closure);
     int status = task(0, &all, closure);
-    for (int left; (left = team.pending);) spin_while((atomic_uint *)&team.pending, (unsigned)left);
+    for (int left; (left = team.pending);)
+        wait_while((atomic_uint *)&team.pending, (unsigned)left, NULL);
     if (team.has_failed && atomic_exchange(&team.has_failed, 0)) status = -1;
     team.is_busy = 0;
     return status;
