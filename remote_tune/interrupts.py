@@ -9,6 +9,13 @@ from collections.abc import Iterator
 from typing import Any
 
 INTERRUPTED = 130
+SIGNAL_CHECK_S = 0.25
+
+
+def wait_for(event: threading.Event) -> None:
+    """Python handles signals on the main thread, which sleeps on if another thread got one."""
+    while not event.wait(SIGNAL_CHECK_S):
+        pass
 
 
 @contextlib.contextmanager

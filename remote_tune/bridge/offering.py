@@ -7,6 +7,7 @@ import threading
 
 from remote_tune.bridge.tvm_tracker import TvmSession, TvmTracker, Unavailable
 from remote_tune.errors import Error
+from remote_tune.interrupts import wait_for
 from remote_tune.protocol.address import Address
 from remote_tune.protocol.retries import Reconnector
 from remote_tune.protocol.tokens import Token
@@ -38,6 +39,7 @@ class Bridge:
             arguments = number, settings, None if number else first
             threading.Thread(target=self._offer, args=arguments, daemon=True).start()
         try:
+            wait_for(self._stopped)
             raise self._faults.get()
         finally:
             self._stopped.set()
@@ -63,3 +65,4 @@ class Bridge:
             reconnector.run(connect, Unavailable, ShellLost)
         except Exception as error:
             self._faults.put(error)
+            self._stopped.set()

@@ -14,6 +14,7 @@ from typing import IO, Protocol
 
 from remote_tune.devices.device import Board, Device
 from remote_tune.errors import Error, UnreachableError
+from remote_tune.interrupts import wait_for
 from remote_tune.program.trial import Result, Sensors, TensorDigest, Trial
 from remote_tune.protocol.address import Address
 from remote_tune.protocol.blobs import Blob, BlobStore, many_blobs
@@ -81,7 +82,7 @@ class Agent(Line[ToBoard]):
         for duty in (self._keep_connected, self._work, self._keep_sensing):
             threading.Thread(target=self._guarded, args=(duty,), daemon=True).start()
         try:
-            self._stopped.wait()
+            wait_for(self._stopped)
         finally:
             self.stop()
         if self._fault:

@@ -1,6 +1,7 @@
 """Against the real `tvm.exec.rpc_tracker` and `tvm.exec.rpc_server`."""
 
 import json
+import signal
 
 import pytest
 from tvm import rpc
@@ -52,7 +53,7 @@ def test_a_stock_trackers_boards_are_borrowed_used_and_given_back(farm, tmp_path
         ran = remote_tune.run_model(session, model := remote_tune.load_model(path))
     networks.assert_agrees(path, model.sample_inputs(), ran.outputs)
     assert all(layer.time_ms > 0 for layer in ran.layers)
-    bridge.terminate()
+    bridge.signal_a_thread(signal.SIGTERM)
     wait_for(lambda: free() == 2 and not farm.boards())
 
     board = farm.start_board(address=f"{HOST}:{port}", wait=False)

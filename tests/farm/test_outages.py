@@ -2,6 +2,7 @@
 
 import json
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -167,3 +168,20 @@ def test_boards_that_differ_under_one_key_are_never_mixed(farm):
     assert "and not a, whose device or driver differs" in notices[0]
     with farm.session(board="A") as session:
         assert session.device.name == "Mali-T860"
+
+
+def test_a_signal_ends_a_server_and_a_tracker_whichever_thread_gets_it(farm):
+    board = farm.start_board()
+    board.signal_a_thread(signal.SIGTERM)
+    assert board.wait(20) == 0
+    farm.tracker.signal_a_thread(signal.SIGTERM)
+    wait_for(lambda: not is_running(farm.tracker), 20, "the tracker's end")
+
+
+def test_an_orphan_that_does_not_heed_its_signal_is_killed(farm):
+    script = (
+        "import signal, time; from remote_tune import processes; "
+        "signal.signal(signal.SIGTERM, signal.SIG_IGN); processes.GRACE_S = 0.1; "
+        "processes.follow_parent(-1, signal.SIGTERM); time.sleep(60)"
+    )
+    assert farm.spawn(sys.executable, "-c", script).wait(20) == -signal.SIGKILL

@@ -93,6 +93,10 @@ class Program(psutil.Popen):
         except AssertionError as error:
             raise AssertionError(f"{error}; it printed:\n{self.printed()}") from None
 
+    def signal_a_thread(self, number):
+        """The kernel may hand a process's signal to any thread. Linux prefers the one named."""
+        os.kill(min(thread.id for thread in self.threads() if thread.id != self.pid), number)
+
     def end(self):
         """With its children, at once."""
         with contextlib.suppress(psutil.NoSuchProcess):
