@@ -1,7 +1,6 @@
 """Keeps each borrowed board on our tracker, for as long as it can be had."""
 
 import dataclasses
-import queue
 import re
 import threading
 
@@ -22,7 +21,7 @@ class Bridge:
         self._source, self._stopped = source, threading.Event()
         self._settings = Settings(address, token, key, "", rest_after_s=GIVE_BACK_AFTER_S)
         self._agents: dict[int, Agent] = {}
-        self._faults: queue.SimpleQueue[Exception] = queue.SimpleQueue()
+        self._faults: list[Exception] = []
 
     def serve(self, count: int | None = None) -> None:
         """Until interrupted. Raises Error if either tracker refuses, or the lender is not there."""
@@ -40,7 +39,7 @@ class Bridge:
             threading.Thread(target=self._offer, args=arguments, daemon=True).start()
         try:
             wait_for(self._stopped)
-            raise self._faults.get()
+            raise self._faults[0]
         finally:
             self._stopped.set()
             for agent in list(self._agents.values()):
@@ -64,5 +63,5 @@ class Bridge:
         try:
             reconnector.run(connect, Unavailable, ShellLost)
         except Exception as error:
-            self._faults.put(error)
+            self._faults.append(error)
             self._stopped.set()
