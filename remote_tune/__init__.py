@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from remote_tune.api.models.tuning import tune_model as tune_model
     from remote_tune.api.pair import LocalPair as LocalPair
     from remote_tune.api.session import Session as Session
+    from remote_tune.checking.accuracy import Accuracy as Accuracy
     from remote_tune.devices.device import Board as Board
     from remote_tune.devices.device import Device as Device
     from remote_tune.errors import Error as Error
@@ -44,6 +45,9 @@ if TYPE_CHECKING:
     from remote_tune.program.program import Program as Program
     from remote_tune.program.program import Role as Role
     from remote_tune.program.trial import Outcome as Outcome
+    from remote_tune.quantizing.job import quantize_model as quantize_model
+    from remote_tune.quantizing.quantizer import SampleResult as SampleResult
+    from remote_tune.quantizing.results import QuantizeResult as QuantizeResult
     from remote_tune.records.speedup import Speedup as Speedup
     from remote_tune.report.page import Report as Report
     from remote_tune.report.page import write_report as write_report
@@ -64,6 +68,10 @@ _MODULES = {
     "api.models.loading": "load_model",
     "api.models.drop_in": "DropIn",
     "peers.comparing": "compare_model",
+    "checking.accuracy": "Accuracy",
+    "quantizing.job": "quantize_model",
+    "quantizing.quantizer": "SampleResult",
+    "quantizing.results": "QuantizeResult",
     "peers.results": "PeerResult",
     "api.models.results": "ModelResult",
     "api.models.running": "run_model",

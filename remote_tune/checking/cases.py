@@ -45,7 +45,7 @@ class Case:
         """Make the case of a run. `before` is the run that it follows, if any."""
         imported, states = model.imported, model.imported.graph.states
         exposed = execute(imported.draws, inputs) if imported.draws else {}
-        known = {**inputs, **imported.fixed, **{name: exposed[name] for name in imported.draws}}
+        known = imported.for_runtime(inputs) | {name: exposed[name] for name in imported.draws}
         ends = [*imported.outputs, *(state.next_name for state in states if state.output)]
         is_hidden = any(
             not state.output and state.next_name in imported.tensors for state in states

@@ -44,3 +44,14 @@ MOVES = {
 EXACT = {"Add", "Sub", "Div", "Sqrt", "ADD", "SUB", "DIV", "SQRT"}
 # And of these, though a compiler may join one to a sum or to another, and round only once.
 MULTIPLYING = {"Mul", "MUL"}
+# An output is judged in parts if one of the first gave it, and only the others came after.
+JOINING = {"Concat", "CONCATENATION", "PACK"}
+REARRANGING = {
+    *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Gather"),
+    *("GatherElements", "GatherND", "RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "SLICE"),
+    *("STRIDED_SLICE", "GATHER", "GATHER_ND"),
+}
+ELEMENTWISE = {
+    *("Identity", "Cast", "Add", "Sub", "Mul", "Div", "Clip", "Relu", "Sigmoid", "CAST", "ADD"),
+    *("SUB", "MUL", "DIV", "MINIMUM", "MAXIMUM", "RELU", "LOGISTIC"),
+}

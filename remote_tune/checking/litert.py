@@ -33,7 +33,7 @@ class File:
         if subgraph:  # an interpreter runs a file's first graph
             graphs = [self._graph, *self._model.subgraphs[1:]]
             self._runnable = self._packed(graphs, self._model.operatorCodes)
-        self._kinds = [_kind(self._model, operator) for operator in self._graph.operators or ()]
+        self._kinds = [kind_of(self._model, operator) for operator in self._graph.operators or ()]
         self._graph = _with_plain_variables(self._model, self._graph)
         # A name that is empty or taken gains the tensor's index, as it does for our users.
         graph, self._indices = self._graph, dict[str, int]()
@@ -43,9 +43,9 @@ class File:
             while not name or name in self._indices:
                 name += f"#{index}"
             self._indices[name] = index
-        self._names = {index: name for name, index in self._indices.items()}
+        self.names = {index: name for name, index in self._indices.items()}
         for index in (n for n, tensor in enumerate(graph.tensors) if tensor.isVariable):
-            self._indices[f"{self._names[index]}:next"] = index  # it is changed in place
+            self._indices[f"{self.names[index]}:next"] = index  # it is changed in place
         # The last of each is kept, so that whatever it holds from one run shows in the next.
         self._whole = lru_cache(maxsize=1)(_interpreter)
         self._part = lru_cache(maxsize=1)(_interpreter)
@@ -54,7 +54,7 @@ class File:
         listed = []
         for kind, operator in zip(self._kinds, self._graph.operators or (), strict=True):
             inputs, outputs = (
-                tuple(self._names[index] for index in _listed(indices) if index != ABSENT)
+                tuple(self.names[index] for index in _listed(indices) if index != ABSENT)
                 for indices in (operator.inputs, operator.outputs)
             )
             states = (
@@ -67,8 +67,8 @@ class File:
         """Run the whole file. With a history, a new interpreter first runs on those inputs."""
         lite = (self._whole if history is None else _interpreter)(self._runnable, kernels)
         for each in (*(history or ()), inputs):
-            results = _evaluate(lite, [each[self._names[n]] for n in _listed(self._graph.inputs)])
-        return dict(zip((self._names[n] for n in self._graph.outputs), results, strict=True))
+            results = _evaluate(lite, [each[self.names[n]] for n in _listed(self._graph.inputs)])
+        return dict(zip((self.names[n] for n in self._graph.outputs), results, strict=True))
 
     def run_piece(self, piece: Piece, inputs: Arrays, kernels: str) -> Arrays:
         graph = self._cut(piece, inputs)
@@ -84,7 +84,7 @@ class File:
     def standalone(self, piece: Piece, inputs: Arrays) -> tuple[bytes, list[str], list[str]]:
         """The untouched file; or the piece, if it gives other outputs."""
         given, outputs = (
-            [self._names[n] for n in _listed(x)] for x in (self._graph.inputs, self._graph.outputs)
+            [self.names[n] for n in _listed(x)] for x in (self._graph.inputs, self._graph.outputs)
         )
         if {*outputs} == {*piece.outputs}:
             return self._data, given, outputs
@@ -168,7 +168,7 @@ def _listed(indices: Sequence[int] | None) -> list[int]:
     return [] if indices is None else list(map(int, indices))
 
 
-def _kind(model: Any, operator: Any) -> str:
+def kind_of(model: Any, operator: Any) -> str:
     code = model.operatorCodes[operator.opcodeIndex]
     builtin = BUILTIN_NAMES[max(code.builtinCode, code.deprecatedBuiltinCode)]
     return code.customCode.decode(errors="replace") if builtin == "CUSTOM" else builtin
@@ -181,7 +181,7 @@ def _with_plain_variables(model: Any, graph: Any) -> Any:
     """
 
     def of_kind(own: Any, kind: str) -> list[Any]:
-        return [x for x in own.operators or () if _kind(model, x) == kind]
+        return [x for x in own.operators or () if kind_of(model, x) == kind]
 
     def variables(own: Any) -> dict[int, str]:
         options = {x.outputs[0]: x.builtinOptions for x in of_kind(own, "VAR_HANDLE")}
@@ -207,7 +207,7 @@ def _with_plain_variables(model: Any, graph: Any) -> Any:
         return len(plain.tensors) - 1
 
     for place, operator in enumerate(graph.operators or ()):
-        kind, cast = _kind(model, operator), schema.OperatorT()
+        kind, cast = kind_of(model, operator), schema.OperatorT()
         if (
             kind not in VARIABLE_USES
             or not (name := names.get(operator.inputs[0]))

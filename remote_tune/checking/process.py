@@ -108,10 +108,13 @@ def _stop_idle() -> None:
 
 
 class RemoteFile:
-    """Stands for the `File` of the runtime's module."""
+    """Stands for the `File` of the runtime's module, in this package or another."""
 
-    def __init__(self, path: Path, limit_s: float, subgraph: int = 0) -> None:
+    def __init__(
+        self, path: Path, limit_s: float, subgraph: int = 0, package: str | None = __package__
+    ) -> None:
         self.runtime = RUNTIMES[path.suffix.lower()]
+        self._module = f"{package}.{self.runtime.module}"
         self._place, self._limit_s = (path.absolute(), subgraph), limit_s
         with _idle_lock:
             self._child = _idle.pop() if _idle and _idle[-1].process.poll() is None else None
@@ -120,7 +123,7 @@ class RemoteFile:
         """Call the file's method, or raise CannotRun. After a crash, another process is started."""
         child, self._child = self._child or _Child(), None
         try:
-            child.connection.send((self.runtime.module, self._place, method, arguments))
+            child.connection.send((self._module, self._place, method, arguments))
             if not child.connection.poll(self._limit_s):
                 raise Hung(f"it gave no answer in {self._limit_s:.0f} s")
             refusal, answer = child.connection.recv()
@@ -172,7 +175,7 @@ def serve(descriptor: int, parent_pid: int) -> None:
             continue
         module, place, method, arguments = request
         try:
-            file = file or importlib.import_module(f"{__package__}.{module}").File(*place)
+            file = file or importlib.import_module(module).File(*place)
             connection.send((None, getattr(file, method)(*arguments)))
         except Exception as error:  # each runtime has its own kinds
             first_line = next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -17,12 +17,14 @@ from remote_tune.errors import UsageError
     help="Your own build of the runtime, for the board. Default: the one in its makers' wheel.",
 )
 @models.inputs("Default: random values, at the largest sizes.")
+@models.samples(models.FOR_THE_ERROR)
 @models.no_check
 @options.as_json
 def command(
     subject: options.Subject,
     runtime: Path | None,
     inputs: tuple[str, ...],
+    samples: Path | None,
     check: bool,
     as_json: bool,
     **where: Any,
@@ -36,9 +38,11 @@ def command(
 
     if not (model := subject.model):
         raise UsageError("compare takes an .onnx or .tflite model")
-    arrays = models.read_inputs(inputs, model.tensors)
+    arrays = models.read_inputs(inputs, model)
     with Session(**where) as session:
-        result = compare_model(session, model, arrays, runtime=runtime, check=check)
+        result = compare_model(
+            session, model, arrays, runtime=runtime, samples=samples, check=check
+        )
     options.show(result, as_json)
     if not as_json:
         next_steps.after_comparing(result.comparison)

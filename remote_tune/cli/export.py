@@ -39,11 +39,7 @@ def command(
     from remote_tune.export.library import check_name, export_library, writes_onnx
 
     check_name(name := name.strip())
-    places = ("key", "ssh", "adb", "simulate", "tracker", "board")
-    if profile is not None and any(where[flag] is not None for flag in places):
-        raise UsageError(
-            "--profile stands in for a board: leave out --key, --ssh, --adb and --simulate"
-        )
+    options.require_no_board(profile, where)
     if len(subject.workloads) > 1 and not subject.model:
         raise UsageError("export takes one operator, model or kernel, not a list")
     arrays = models.inputs_to_check(inputs, subject.model)

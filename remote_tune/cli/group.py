@@ -15,6 +15,7 @@ from remote_tune.cli import (
     export,
     pack_server,
     profiles,
+    quantize,
     records,
     report,
     run,
@@ -39,7 +40,7 @@ def cli() -> None:
 
 
 for module in (
-    *(tune, run, compare, export, explain, report, records),
+    *(quantize, tune, run, compare, export, explain, report, records),
     *(tracker, token, server, pack_server, bridge, boards, profiles, doctor, selftest, completion),
 ):
     cli.add_command(module.command)

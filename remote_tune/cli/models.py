@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from remote_tune.api.models.drop_in import DropIn
     from remote_tune.api.models.results import ModelResult
     from remote_tune.graph.model import Model
-    from remote_tune.program.program import Buffer
+    from remote_tune.workloads.base import Workload
 
 TERMS = (
     "shape",
@@ -28,9 +28,11 @@ TERMS = (
     "dtype",
     "sum",
     "for_runtime",
+    *("image", "fit", "mean", "std", "order"),
 )
 FLOATS = click.Choice(["float32", "float16"], case_sensitive=False)
-OPTIONS = (
+# How the file is read, and how photos fill its inputs.
+FILE_OPTIONS = (
     click.option(
         "--shape",
         multiple=True,
@@ -50,12 +52,6 @@ OPTIONS = (
         help="The bound of a size that the data decides, where the model sets none. Default: 1024.",
     ),
     click.option(
-        "--state",
-        multiple=True,
-        metavar="OUTPUT=INPUT",
-        help="Keep that output as the next run's input, and hide both. * matches on both sides.",
-    ),
-    click.option(
         "--fix",
         multiple=True,
         metavar="NAME=VALUE",
@@ -63,16 +59,44 @@ OPTIONS = (
     ),
     click.option("--cut-at", multiple=True, metavar="NAME", help="End a model at that tensor."),
     click.option("--signature", metavar="NAME", help="Which of a TFLite file's signatures."),
-    click.option("--dtype", type=FLOATS, help="Convert a model's layers."),
-    click.option("--sum", type=FLOATS, help="With --dtype float16: the type of their sums."),
     click.option(
         "--for",
         "for_runtime",
         type=click.Choice(["onnxruntime", "litert"], case_sensitive=False),
         help="As a drop-in for the model's own runtime, which keeps what we cannot compile.",
     ),
+    click.option(
+        "--fit",
+        type=click.Choice(["stretch", "letterbox", "crop"], case_sensitive=False),
+        help="How a photo or a frame fills the input. Default: stretch.",
+    ),
+    click.option("--mean", metavar="A,B,C", help="Taken from pixels of 0 to 255. Default: 0."),
+    click.option("--std", metavar="A,B,C", help="What they are then divided by. Default: 255."),
+    click.option(
+        "--order",
+        type=click.Choice(["rgb", "bgr"], case_sensitive=False),
+        help="Of the model's channels. Default: rgb.",
+    ),
+)
+OPTIONS = (
+    *FILE_OPTIONS,
+    click.option(
+        "--image",
+        multiple=True,
+        metavar="NAME=FORMAT:WxH",
+        help="That input takes a camera's frames: rgb, bgr, gray, nv12, nv21 or yuyv.",
+    ),
+    click.option(
+        "--state",
+        multiple=True,
+        metavar="OUTPUT=INPUT",
+        help="Keep that output as the next run's input, and hide both. * matches on both sides.",
+    ),
+    click.option("--dtype", type=FLOATS, help="Convert a model's layers."),
+    click.option("--sum", type=FLOATS, help="With --dtype float16: the type of their sums."),
 )
 FOR_THE_CHECK = "For the check of a model's values. Default: random values."
+FOR_THE_ERROR = "Photos, .npy or .npz files, on which to measure a model's error."
 T = TypeVar("T")
 TRUTHS = {"true": True, "false": False}
 
@@ -88,23 +112,27 @@ no_check = click.option(
 
 
 def inputs(text: str) -> Callable[[Any], Any]:
-    return click.option("--input", "inputs", multiple=True, metavar="NAME=FILE.npy", help=text)
+    text = f"A .npy file; for a model, also a photo or a frame. {text}"
+    return click.option("--input", "inputs", multiple=True, metavar="NAME=FILE", help=text)
 
 
-def read_model(
-    path: Path,
+def samples(text: str, required: bool = False) -> Callable[[Any], Any]:
+    folder = click.Path(path_type=Path)
+    return click.option("--samples", type=folder, required=required, metavar="FOLDER", help=text)
+
+
+def keywords(
     shape: Sequence[str],
     dim: Sequence[str],
     max_length: int | None,
-    state: Sequence[str],
     fix: Sequence[str],
-    cut_at: Sequence[str],
-    signature: str | None,
-    dtype: str | None,
-    sum: str | None,
-    for_runtime: Any,
-) -> "Model | DropIn":
-    from remote_tune.api.models.loading import load_model
+    mean: str | None,
+    std: str | None,
+    state: Sequence[str] = (),
+    image: Sequence[str] = (),
+    **others: Any,
+) -> dict[str, Any]:
+    """Turn the options into `load_model`'s."""
     from remote_tune.graph.building import MAX_LENGTH
 
     fixed: dict[str, Any] = {}
@@ -115,19 +143,22 @@ def read_model(
         if not name or (value := _fixed_value(text)) is None:
             raise UsageError(f"--fix {pair} should be NAME=NUMBER or NAME=FILE.npy")
         fixed[name] = value
-    return load_model(
-        path,
-        named_values("--shape", shape, _shape, "NAME=1x3x224x224, or NAME=1x3x48x16..960"),
-        dtype,
-        fix=fixed,
-        cut_at=cut_at,
-        signature=signature,
-        sum=sum,
-        dims=named_values("--dim", dim, _size, "NAME=128, or NAME=1..256"),
-        max_length=max_length or MAX_LENGTH,
-        state=named_values("--state", state, str, "OUTPUT=INPUT"),
-        for_runtime=for_runtime,
-    )
+    return others | {
+        "shapes": named_values(
+            "--shape", shape, _shape, "NAME=1x3x224x224, or NAME=1x3x48x16..960"
+        ),
+        "fix": fixed,
+        "dims": named_values("--dim", dim, _size, "NAME=128, or NAME=1..256"),
+        "max_length": max_length or MAX_LENGTH,
+        "state": named_values("--state", state, str, "OUTPUT=INPUT"),
+        "image": named_values("--image", image, str, "NAME=nv12:1920x1080"),
+        "mean": _numbers(mean),
+        "std": _numbers(std),
+    }
+
+
+def _numbers(text: str | None) -> list[str] | None:
+    return None if text is None else text.strip("()[] ").replace(",", " ").split()
 
 
 def named_values(
@@ -170,18 +201,22 @@ def _fixed_value(text: str) -> Any:
     return TRUTHS.get(text.lower())
 
 
-def read_inputs(pairs: Sequence[str], tensors: Sequence["Buffer"]) -> dict[str, Any]:
+def read_inputs(pairs: Sequence[str], subject: "Model | DropIn | Workload") -> dict[str, Any]:
+    from remote_tune.api.models.inputs import given_inputs
     from remote_tune.workloads.arrays import checked_arrays, named_paths, read_array
+    from remote_tune.workloads.base import Workload
 
-    given = [tensor for tensor in tensors if tensor.is_given]
+    given = [tensor for tensor in subject.tensors if tensor.is_given]
     sources = named_paths("--input", pairs, [tensor.name for tensor in given])
+    if not isinstance(subject, Workload):
+        return given_inputs(subject, sources)
     return checked_arrays({name: read_array(path) for name, path in sources.items()}, given)
 
 
 def inputs_to_check(pairs: Sequence[str], model: "Model | DropIn | None") -> dict[str, Any]:
     if pairs and not model:
         raise UsageError("here --input is for a model; `run` takes an operator's inputs")
-    return read_inputs(pairs, model.tensors) if model else {}
+    return read_inputs(pairs, model) if model else {}
 
 
 def require_model_unless(check: bool, model: "Model | DropIn | None") -> None:

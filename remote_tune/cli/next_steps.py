@@ -1,6 +1,7 @@
 """The command that a user would type next, for the same model and board."""
 
 import shlex
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -15,9 +16,9 @@ if TYPE_CHECKING:
 CARRIED = (*models.TERMS, "ssh", "adb", "key", "tracker", "board", "simulate", "device", "threads")
 
 
-def retyped(command: str, *more: str) -> str:
+def retyped(command: str, *more: str, model: str = "") -> str:
     context = click.get_current_context()
-    words = ["remote-tune", command, " ".join(context.params["words"])]
+    words = ["remote-tune", command, model or " ".join(context.params["words"])]
     for parameter in (x for x in context.command.params if x.name in CARRIED):
         given = context.params[str(parameter.name)]
         values = given if isinstance(given, tuple) else [] if given is None else [given]
@@ -34,6 +35,10 @@ def _say(purpose: str, command: str) -> None:
     click.echo(printable(f"  next      {purpose}:\n            {command}"))
 
 
+def after_quantizing(output: Path) -> None:
+    _say("tune it on the board", retyped("tune", "--time", "10m", model=str(output)))
+
+
 def after_tuning(comparison: "PeerComparison | None", runtime_title: str) -> None:
     if comparison:
         when = "" if comparison.is_tuned else ", with default schedules"
@@ -43,7 +48,9 @@ def after_tuning(comparison: "PeerComparison | None", runtime_title: str) -> Non
 
 
 def after_comparing(comparison: "PeerComparison") -> None:
-    if comparison.speedup.is_gain:
+    if comparison.speedup.is_gain and click.get_current_context().params["image"]:
+        _say("export it as a library that takes frames", retyped("export", "-o", "out"))
+    elif comparison.speedup.is_gain:
         purpose = "put it in your program, with one added line"
         _say(purpose, retyped("export", "--for", comparison.peer, "-o", "out"))
     else:

@@ -4,7 +4,7 @@ import functools
 import json
 import logging
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
+PLACES = ("key", "ssh", "adb", "simulate", "tracker", "board")
 SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "": 1, "m": 60, "min": 60, "h": 3600}
 
 
@@ -62,7 +63,9 @@ def read_subject(words: Sequence[str], **terms: Any) -> Subject:
 
     path = Path(" ".join(words).strip())
     if names_model(words):
-        model = models.read_model(path, **terms)
+        from remote_tune.api.models.loading import load_model
+
+        model = load_model(path, **models.keywords(**terms))
         return Subject(model.workloads, model)
     if terms["shape"] or terms["dtype"]:
         raise UsageError("--shape and --dtype are for models; an operator takes dtype=float16")
@@ -162,6 +165,13 @@ where = together(
 )
 output_file = click.Path(dir_okay=False, path_type=Path)
 output_folder = click.Path(file_okay=False, path_type=Path)
+
+
+def require_no_board(profile: str | None, where: Mapping[str, Any]) -> None:
+    if profile is not None and any(where[flag] is not None for flag in PLACES):
+        raise UsageError(
+            "--profile stands in for a board: leave out --key, --ssh, --adb and --simulate"
+        )
 
 
 def notice(text: str) -> None:

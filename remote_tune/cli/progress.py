@@ -45,7 +45,7 @@ class Display:
         )
         self._task = self._bar.add_task("starting", total=1.0)
         self._next_line_at, self._gap_s = 0.0, FIRST_GAP_S
-        self._has_begun = False
+        self._has_begun, self._stage = False, ""
 
     def __enter__(self) -> "Display":
         self._bar.start()
@@ -57,6 +57,13 @@ class Display:
 
     def notice(self, text: str) -> None:
         self._console.print(text, soft_wrap=True, emoji=False)
+
+    def step(self, stage: str, done: int, total: int) -> None:
+        """Show a job that goes in stages. A log gets a line for each, and more for a long one."""
+        self._bar.update(self._task, completed=done / total, description=stage)
+        if self._bar.disable and (stage != self._stage or time.monotonic() > self._next_line_at):
+            self.notice(f"{stage}: {done} of {total}" if stage == self._stage else stage)
+            self._stage, self._next_line_at = stage, time.monotonic() + FIRST_GAP_S
 
     def update(self, progress: Progress, target: Target) -> None:
         if not self._has_begun:

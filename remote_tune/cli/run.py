@@ -1,6 +1,7 @@
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 @click.option(
     "--output", "outputs", multiple=True, metavar="[NAME=]FILE.npy", help="Save a result."
 )
+@models.samples(models.FOR_THE_ERROR)
 @models.no_check
 @models.all_layers
 @options.as_json
@@ -26,6 +28,7 @@ def command(
     words: tuple[str, ...],
     inputs: tuple[str, ...],
     outputs: tuple[str, ...],
+    samples: Path | None,
     check: bool,
     all_layers: bool,
     as_json: bool,
@@ -41,7 +44,9 @@ def command(
         subject = options.read_subject(words, **terms)
         models.require_model_unless(check, subject.model)
         where["device"] = where["device"] or subject.device
-        return _run(subject, open_session, inputs, outputs, check, as_json, all_layers)
+        if samples and not subject.model:
+            raise UsageError("--samples is for a model")
+        return _run(subject, open_session, inputs, outputs, samples, check, as_json, all_layers)
 
 
 @contextlib.contextmanager
@@ -76,10 +81,12 @@ def _run(
     open_session: Callable[[], "Session"],
     inputs: tuple[str, ...],
     outputs: tuple[str, ...],
+    samples: Path | None,
     check: bool,
     as_json: bool,
     all_layers: bool,
 ) -> int:
+    from remote_tune.api.models.inputs import Samples
     from remote_tune.outputs import prepare_output
     from remote_tune.workloads.arrays import named_paths, write_array
 
@@ -87,7 +94,8 @@ def _run(
     if not model and len(subject.workloads) > 1 and (inputs or outputs):
         raise UsageError("--input and --output are for one workload, not a list")
     tensors = (model or subject.workloads[0]).tensors
-    arrays = models.read_inputs(inputs, tensors)
+    arrays = models.read_inputs(inputs, model or subject.workloads[0])
+    given = Samples(model, samples, options.notice) if model and samples else None
     targets = named_paths("--output", outputs, [t.name for t in tensors if t.is_result])
     for path in targets.values():
         if not path.parent.is_dir() or path.is_dir():
@@ -100,7 +108,7 @@ def _run(
         if model:
             from remote_tune.api.models.running import run_model
 
-            results = [run_model(session, model, arrays, check=check)]
+            results = [run_model(session, model, arrays, samples=given, check=check)]
         else:
             passing = refusals.passing(subject.workloads, lambda item: session.run(item, arrays))
             results = (result for _, result in passing)

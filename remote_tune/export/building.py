@@ -99,7 +99,16 @@ def _of_model(model: Model, target: Target, settings: Settings) -> _Part:
     own_names = [*imported.inputs, *imported.outputs]
     pairs = zip(model.tensors, own_names, strict=True)
     scales = {t.name: imported.scales[own] for t, own in pairs if own in imported.scales}
-    contents = Contents(built.program, settings, built.objects, model.tensors, constants, scales)
+    scales = {name: x for name, x in scales.items() if name not in imported.frames}
+    contents = Contents(
+        built.program,
+        settings,
+        built.objects,
+        model.tensors,
+        constants,
+        scales,
+        frames=imported.frames,
+    )
     return contents, built.schedules.count("tuned"), len(model.workloads), built.notes
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from remote_tune.api.explanation import profile_target
 from remote_tune.api.models.drop_in import DropIn, stayed_note
 from remote_tune.api.models.fastest import move_to_fastest
+from remote_tune.api.models.inputs import given_inputs
 from remote_tune.api.models.running import run_model
 from remote_tune.api.session import Session
 from remote_tune.cards import printable
@@ -26,11 +27,11 @@ from remote_tune.export.profile_check import check_here
 from remote_tune.export.tables import Contents
 from remote_tune.files import scratch_folder
 from remote_tune.graph.model import Model
+from remote_tune.images.preprocessing import ImageInput
 from remote_tune.lowering.arithmetic import notes_on
 from remote_tune.runtime import toolchain
 from remote_tune.runtime.platforms import ARCHITECTURES, LINUX, Platform
 from remote_tune.schedules.limits import Target
-from remote_tune.workloads.arrays import checked_arrays
 from remote_tune.workloads.base import Workload
 
 # Names whose functions or files would clash with libc's, or with the example's.
@@ -162,18 +163,24 @@ def _checked(
         verdict = run_model(where, model, inputs).verdict
     if not isinstance(model, DropIn) or not model.stayed:
         return verdict, []
-    given = checked_arrays(inputs or {}, [x for x in model.tensors if x.is_given])
-    return verdict, [stayed_note(model, given)]
+    return verdict, [stayed_note(model, given_inputs(model, inputs))]
 
 
 def _plain_files(name: str, prefix: str, contents: Contents) -> dict[str, bytes]:
     program, tensors = contents.program, contents.tensors
     facts = {"name": name, **manifest(program, contents.constants)}
+    if contents.frames:
+        facts["frames"] = {x: _frame_facts(own) for x, own in contents.frames.items()}
     files = {prefix + file: content for file, content in program_files(program, facts).items()}
     files[f"{name}.h"] = stamped_c(texts.header(name, tensors, program.dimensions))
     files[prefix + EXAMPLE] = stamped_c(texts.example(name, prefix, tensors))
     scripts = texts.build_files(name) | {f"{name}_numpy.py": texts.python_module(name)}
     return files | {file: stamped_script(text) for file, text in scripts.items()}
+
+
+def _frame_facts(image: ImageInput) -> dict[str, Any]:
+    placement = image.frame_placement
+    return {"frame": str(image.frame), "scale": placement.scale, "offset": placement.offset}
 
 
 def _destination(

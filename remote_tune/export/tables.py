@@ -1,11 +1,12 @@
 """An export's own C: what is built into it, and its functions under its name."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import BinaryIO
 
 from remote_tune.export import texts
 from remote_tune.files import scratch_folder
+from remote_tune.images.preprocessing import ImageInput
 from remote_tune.program.program import Buffer, Program
 from remote_tune.program.sizes import min_shape
 from remote_tune.runtime import builds, toolchain
@@ -83,6 +84,7 @@ class Contents:
     constants: Mapping[str, Bytes]  # and each first state that is not all zeros
     scales: Mapping[str, tuple[float, int]]  # and zero points, of quantised tensors
     weight_range: WeightRange | None = None
+    frames: Mapping[str, ImageInput] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -236,10 +238,15 @@ def _description(tensor: Buffer, is_output: bool, contents: Contents) -> str:
     scale, zero_point = contents.scales.get(tensor.name, (0.0, 0))
     least = min_shape(tensor, contents.program.dimensions)
     shape, lows = (", ".join(map(str, [*sizes, 0])) for sizes in (tensor.shape, least))
+    placed = "{1, 1}, {0, 0}"
+    if image := contents.frames.get(tensor.name):
+        placed = "{{{}, {}}}, {{{}, {}}}".format(
+            *image.frame_placement.scale, *image.frame_placement.offset
+        )
     return (
         f"{{{texts.c_string(tensor.name)}, {texts.c_string(tensor.dtype)}, {len(tensor.shape)}, "
         f"(const int64_t[]){{{shape}}}, {tensor.nbytes}u, {is_output:d}, "
-        f"(float){float(scale).hex()}, {int(zero_point)}, (const int64_t[]){{{lows}}}}},"
+        f"(float){float(scale).hex()}, {int(zero_point)}, (const int64_t[]){{{lows}}}, {placed}}},"
     )
 
 

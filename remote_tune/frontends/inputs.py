@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from remote_tune.expressions.sizes import Size
 from remote_tune.frontends.request import Bounds, Request, by_input, find_name
 from remote_tune.graph.building import GraphBuilder, State, Unsupported, same_size
 from remote_tune.graph.operations import Origin, Value
+from remote_tune.graph.operators import frames
+from remote_tune.images.preprocessing import ImageInput, channel_axis
 from remote_tune.program.program import Dimension
 
 Declared = Sequence[int | str]  # an open size is its name in the file, or "" if it has none
@@ -40,17 +43,43 @@ class Inputs:
         self._states: dict[str, Value] = {}
         if both := self.kept.keys() & self._constants.keys():
             raise UsageError(f"the input {both.pop()!r} cannot be both fixed and state")
+        self.frames: dict[str, ImageInput] = {}
+        self._request, self._frames = request, by_input(request.frames, list(declared))
+        if both := self._frames.keys() & {*self.kept, *self._constants}:
+            raise UsageError(f"the input {both.pop()!r} takes frames, and cannot be fixed or state")
         self._refuse_open()
 
-    def add(self, name: str, dtype: str, parts: Sequence[int] = ()) -> Value:
+    def add(
+        self,
+        name: str,
+        dtype: str,
+        parts: Sequence[int] = (),
+        quantization: tuple[float, int] | None = None,
+    ) -> Value:
         """Return the tensor that the graph reads. `parts` are more axes than the file declares."""
         g, sizes = self._g, [*self._wanted(name), *parts]
         if name in self._constants:
             self.fixed[name] = _fixed(name, self._constants[name], sizes, dtype)
             return g.constant(self.fixed[name])
+        if name in self._frames:
+            return self._add_frame(name, sizes, dtype, quantization)
         x = g.value([self._extent(name, axis, n) for axis, n in enumerate(sizes)], dtype)
         (self._states if name in self.kept else self.given)[name] = x
         return g.compute(x.shape, x.at, dtype)
+
+    def _add_frame(
+        self, name: str, sizes: Sequence[Any], dtype: str, quantization: tuple[float, int] | None
+    ) -> Value:
+        g, request, frame = self._g, self._request, self._frames[name]
+        if not all(isinstance(n, int) and n for n in sizes):
+            raise UsageError(f"the input {name!r} takes frames, and needs one shape, not a range")
+        axis = channel_axis(name, sizes, request.path.suffix.lower() == ".onnx")
+        target = ImageInput(
+            name, (*sizes,), dtype, axis, request.preprocessing, quantization, frame
+        )
+        self.frames[name], self.given[name] = target, g.value(frame.shape, "uint8")
+        g.origin = Origin(f"{frame.format} frame", name)
+        return frames.convert(g, self.given[name], target)
 
     def without_state(self, outputs: Mapping[str, Value]) -> dict[str, Value]:
         """Join each state to its output, and return the other outputs."""

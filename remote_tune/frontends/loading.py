@@ -15,6 +15,8 @@ from remote_tune.frontends.request import Bounds, Request
 from remote_tune.graph.imported import Imported
 from remote_tune.graph.model import Model
 from remote_tune.graph.outline import Outline
+from remote_tune.images.frames import Frame
+from remote_tune.images.preprocessing import Preprocessing
 from remote_tune.workloads.base import HALF_SUMS
 
 MAX_FILE_BYTES = 2 << 30
@@ -46,6 +48,8 @@ class Source:
         dims: Mapping[str, Size] | None,
         max_length: int,
         state: Mapping[str, str] | None,
+        image: Mapping[str, str] | None,
+        preprocessing: Preprocessing,
     ) -> "Source":
         """Read the file. The options are `load_model`'s, and a wrong one raises UsageError."""
         if dtype not in (None, "float32", "float16"):
@@ -68,6 +72,8 @@ class Source:
             {name: _bounds(name, size) for name, size in (dims or {}).items()},
             dict(state or {}),
             int(max_length),
+            frames={name: Frame.parse(text) for name, text in (image or {}).items()},
+            preprocessing=preprocessing,
         )
         return cls(request, data, dtype == "float16", sum or "")
 
@@ -79,7 +85,9 @@ class Source:
         request = dataclasses.replace(self.request, **changes)
         imported = self._frontend.read(request, self.data)
         digest, is_part = _digest(request, self.data, imported), request.starts is not None
-        imported = dataclasses.replace(imported, digest=digest, is_part=is_part)
+        imported = dataclasses.replace(
+            imported, digest=digest, is_part=is_part, preprocessing=request.preprocessing
+        )
         return Model(request.path, imported, self.is_halved, self.sum)
 
     def outline(self) -> Outline:
@@ -108,6 +116,7 @@ def _digest(request: Request, data: bytes, imported: Imported) -> str:
     digest.update(
         repr([*terms, request.dims, request.state, request.max_length, request.starts]).encode()
     )
+    digest.update(repr(imported.frames).encode())
     for array in imported.fixed.values():
         digest.update(array.tobytes())
     return digest.hexdigest()

@@ -14,6 +14,8 @@ from remote_tune.expressions.formulas import Extent
 from remote_tune.expressions.sizes import is_fixed
 from remote_tune.graph.building import MAX_LENGTH, Unsupported
 from remote_tune.graph.operations import Origin
+from remote_tune.images.frames import Frame
+from remote_tune.images.preprocessing import Preprocessing
 
 NODES_SHOWN = 8
 
@@ -57,6 +59,8 @@ class Request:
     state: Mapping[str, str] = field(default_factory=dict)  # inputs, by the outputs that feed them
     max_length: int = MAX_LENGTH
     starts: Mapping[str, Start] | None = None  # the inputs, in place of the file's
+    frames: Mapping[str, Frame] = field(default_factory=dict)  # by the inputs that take them
+    preprocessing: Preprocessing = field(default_factory=Preprocessing)
 
 
 def import_converters(package: str, path: Iterable[str]) -> None:

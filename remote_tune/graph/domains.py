@@ -53,7 +53,8 @@ class Domain:
 def domains(imported: Imported) -> dict[str, Domain]:
     """Guess the valid range of each integer input. A run may still reject a value in it."""
     inputs = {name: x for name, x in imported.inputs.items() if np.dtype(x.dtype).kind in "iu"}
-    scaled = {name: _limits(inputs[name].dtype) for name in inputs.keys() & imported.scales.keys()}
+    signals = inputs.keys() & {*imported.scales, *imported.frames}
+    scaled = {name: _limits(inputs[name].dtype) for name in signals}
     free = [x for name, x in inputs.items() if name not in scaled]
     rules = _Rules(imported, free)
     spans = dict.fromkeys(free, STARTS[0])

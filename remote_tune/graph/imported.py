@@ -1,11 +1,14 @@
 """A model as a front end read it, before any pass."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from remote_tune.expressions.arrays import Array
 from remote_tune.graph.building import GraphBuilder
 from remote_tune.graph.operations import Origin, Value
-from remote_tune.program.program import Dimension
+from remote_tune.images.conversion import from_frame
+from remote_tune.images.preprocessing import ImageInput, Preprocessing
+from remote_tune.program.program import FRAME, Dimension
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,14 @@ class Imported:
     dimensions: dict[Value, Dimension] = field(default_factory=dict)  # by the scalar of each
     is_part: bool = False  # whether its inputs are not the file's own
     draws: tuple[str, ...] = ()  # the tensors that are random
+    preprocessing: Preprocessing = field(default_factory=Preprocessing)
+    frames: dict[str, ImageInput] = field(default_factory=dict)  # the inputs that take a camera's
+
+    def for_runtime(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """A run's inputs as the file takes them. Each frame is converted, and kept beside that."""
+        frames = {FRAME + name: inputs[name] for name in self.frames}
+        converted = {name: from_frame(inputs[name], x) for name, x in self.frames.items()}
+        return {**inputs, **self.fixed, **frames, **converted}
 
     @property
     def output_names(self) -> list[str]:

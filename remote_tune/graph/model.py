@@ -125,6 +125,9 @@ class Model:
     def notes(self) -> list[str]:
         """The remarks on this model's types that hold on any device."""
         notes = arithmetic.float_notes(self.layers) if self.quantized else []
+        notes += self.imported.preprocessing.notes
+        for name, x in self.imported.frames.items():
+            notes.append(f"{name!r} takes frames of {x.frame}: {x.frame_placement}")
         return [*notes, arithmetic.storage_note(self.layers)] if self.is_halved else notes
 
     def exposing(self, names: Iterable[str], orders: Mapping[str, Shape] = {}) -> "Model":

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from remote_tune.expressions.formulas import Formula
+from remote_tune.images.preprocessing import ImageInput
 
 COLUMNS = 64  # of a recurrence's matrix, that are stored together
 
@@ -55,4 +56,11 @@ class Recurrence:
     results: tuple[Formula, ...]  # the states after a step
 
 
-Algorithm = Scatter | Cumulative | Compaction | Sort | Suppression | Recurrence
+@dataclass(frozen=True)
+class FrameConversion:
+    """A camera's frame gives the part of an input that it covers, in float32."""
+
+    target: ImageInput
+
+
+Algorithm = FrameConversion | Scatter | Cumulative | Compaction | Sort | Suppression | Recurrence

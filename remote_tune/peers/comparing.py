@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from remote_tune.api.models.drop_in import DropIn
+from remote_tune.api.models.inputs import SampleSource
 from remote_tune.api.models.results import ModelResult
 from remote_tune.api.models.running import run_model
 from remote_tune.api.session import Session
@@ -23,7 +24,7 @@ from remote_tune.export.library import build_library
 from remote_tune.graph.model import Model
 from remote_tune.peers.libraries import Library, PeerUnavailable, makers_library, own_library
 from remote_tune.peers.results import PeerResult
-from remote_tune.program.program import Buffer, Host, HostKind, Program, Role
+from remote_tune.program.program import FRAME, Buffer, Host, HostKind, Program, Role
 from remote_tune.program.trial import Measurement, Outcome, Timing
 from remote_tune.records.entries import PeerComparison, SideFigures
 from remote_tune.records.speedup import compare
@@ -55,12 +56,14 @@ def compare_model(
     inputs: Mapping[str, Any] | None = None,
     *,
     runtime: str | Path | None = None,
+    samples: SampleSource | None = None,
     check: bool = True,
 ) -> PeerResult:
     """Time our best on record beside the model's own runtime, on the session's board.
 
     `runtime` names that runtime's shared library; by default it is the one in its makers' wheel.
-    Raises Error if that cannot load or run there, or if either side's values are wrong.
+    `samples` are as for `run_model`.
+    Raises Error if that library cannot load or run there, or if either side's values are wrong.
     """
     peer = RUNTIMES[model.path.suffix.lower()]
     platform = Platform.of(next(x.cpu for x in session.board.devices if x.cpu))
@@ -69,10 +72,11 @@ def compare_model(
         if runtime
         else makers_library(peer, platform, session.notify)
     )
-    ran = run_model(session, model, inputs, check=check)
+    ran = run_model(session, model, inputs, samples=samples, check=check)
     file, given, right = _on_host(model, ran)
     theirs = _peer_side(ran, library, file, given, right)
     ours = _our_side(session, model, ran, theirs)
+    given = {**given, **{FRAME + name: ran.inputs[name] for name in ran.model.imported.frames}}
     with contextlib.ExitStack() as stack:
         cpu = session if session.device.cpu else stack.enter_context(session.on("cpu"))
         threads = _best_threads(cpu, theirs, given, peer.title)
@@ -82,16 +86,16 @@ def compare_model(
             _measure(cpu, sides, given, turns, ("our export", peer.title)) for _ in range(ROUNDS)
         ]
     (_, our_outputs), (first, their_outputs) = rounds[0]
-    samples = [[ms for x in rounds for ms in x[n][0].samples_ms] for n in (0, 1)]
+    times = [[ms for x in rounds for ms in x[n][0].samples_ms] for n in (0, 1)]
     figures = [
         SideFigures(
-            statistics.median(samples[n]), rounds[0][n][0].open_ms, rounds[0][n][0].memory_bytes
+            statistics.median(times[n]), rounds[0][n][0].open_ms, rounds[0][n][0].memory_bytes
         )
         for n in (0, 1)
     ]
     settings = f"{SETTINGS[peer.key]}, {threads} of {cpu.threads} threads"
     is_tuned = any(row.schedule == "tuned" for row in ran.layers)
-    version, speedup = first.message or library.version, compare(samples[1], samples[0])
+    version, speedup = first.message or library.version, compare(times[1], times[0])
     comparison = PeerComparison(
         peer.key, version, settings, figures[0], figures[1], speedup, is_tuned
     )
@@ -107,7 +111,7 @@ def _on_host(model: Model | DropIn, ran: ModelResult) -> tuple[bytes, Arrays, Ar
     imported = (model.front if isinstance(model, DropIn) else model).imported
     kept = [state.output for state in imported.graph.states if state.output]
     names = list(model.outline.outputs if isinstance(model, DropIn) else [*imported.outputs, *kept])
-    known = {**ran.inputs, **imported.fixed}
+    known = imported.for_runtime(ran.inputs)
     with contextlib.closing(RemoteFile(model.path, LIMIT_S, imported.subgraph)) as file:
         try:
             content, inputs, outputs = Reference(file, names).standalone(known)
@@ -144,7 +148,8 @@ def _our_side(session: Session, model: Model | DropIn, ran: ModelResult, theirs:
     """A drop-in runs inside the runtime, as it will in the user's program."""
     built = build_library(model, session)
     if isinstance(model, Model):
-        inputs = _buffers({name: ran.inputs[name] for name in model.inputs}, Role.INPUT)
+        keys = {x: FRAME + x if x in model.imported.frames else x for x in model.inputs}
+        inputs = _buffers({key: ran.inputs[name] for name, key in keys.items()}, Role.INPUT)
         outputs = (dataclasses.replace(x, sizes=()) for x in model.tensors if x.is_result)
         return _side(
             Host(HostKind.EXPORT, "%export"), {"%export": built.library}, [*inputs, *outputs]

@@ -30,6 +30,11 @@ class PeerResult(Card):
     def speedup(self) -> Speedup:
         return self.comparison.speedup
 
+    @property
+    def notes(self) -> list[str]:
+        unequal = f"our time includes converting frames, and {self.comparison.title}'s does not"
+        return [*self.run.notes, *([unequal] if self.run.model.imported.frames else [])]
+
     def to_json(self) -> dict[str, Any]:
         it = self.comparison
         return {
@@ -44,8 +49,9 @@ class PeerResult(Card):
             "speedup": it.speedup.to_json(),
             "tuned": it.is_tuned,
             "checked_against": self.run.checked_against,
+            "accuracy": self.run.accuracy and self.run.accuracy.to_json(),
             "sizes": self.run.sizes,
-            "notes": self.run.notes,
+            "notes": self.notes,
         }
 
     def card(self) -> tuple[str, Rows]:
@@ -57,7 +63,8 @@ class PeerResult(Card):
             ("theirs", f"{_text(it.theirs)}; {it.settings}"),
             ("result", it.text),
             ("check", self.values),
-            *(("note", note) for note in self.run.notes),
+            *(self.run.accuracy.rows() if self.run.accuracy else []),
+            *(("note", note) for note in self.notes),
         ]
 
 

@@ -6,6 +6,10 @@ from enum import StrEnum
 
 import numpy as np
 
+FRAME = (
+    "%frame:"  # before an input's name: its camera's frame, where the converted one is there too
+)
+
 
 class Role(StrEnum):
     INPUT = "input"

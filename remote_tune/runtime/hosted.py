@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from remote_tune.program.program import Buffer, HostKind, Role
+from remote_tune.program.program import FRAME, Buffer, HostKind, Role
 from remote_tune.program.trial import Measurement, Outcome, Result, TensorDigest, Trial
 from remote_tune.runtime.answers import take_failure
 from remote_tune.runtime.encoding import Reader, Settings, Writer, put_settings
@@ -34,7 +34,7 @@ def request(trial: Trial, settings: Settings, paths: Mapping[str, str]) -> bytes
 def _put_tensors(out: Writer, tensors: Sequence[Buffer], files: Mapping[str, str]) -> None:
     out.numbers(len(tensors))
     for x in tensors:
-        out.texts(x.name, files[x.name] if x.is_given else "")
+        out.texts(x.name.removeprefix(FRAME), files[x.name] if x.is_given else "")
         out.numbers(ONNX_TYPES.index(x.dtype) + 1, x.item_bytes, x.nbytes)
         out.counted(x.shape)
 

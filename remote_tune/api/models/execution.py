@@ -12,6 +12,7 @@ from remote_tune.errors import Error, InputError
 from remote_tune.graph.model import Model
 from remote_tune.graph.samples import RANGES
 from remote_tune.lowering.compiling import Compiled
+from remote_tune.program.program import FRAME
 from remote_tune.tuning.data import run_limit_s
 from remote_tune.tuning.model.choices import compile_best
 from remote_tune.tuning.results import Execution
@@ -60,7 +61,7 @@ class Executor:
         number = model.entries.index(model.entry_for(inputs))
         form, compiled = self._exposing(number, more) if more else (model, self.compiled(number))
         subject = f"{model}, with its tensors exposed," if more else str(model)
-        given = {name: inputs[name] for name in (*model.inputs, *model.initial_state)}
+        given = {x: inputs.get(FRAME + x, inputs[x]) for x in (*model.inputs, *model.initial_state)}
         results = by_file_name(form, self._run(subject, compiled, given, samples=1))
         for name in self._orders.keys() & more:
             results[name] = np.ascontiguousarray(results[name].transpose(np.argsort(CHANNELS_LAST)))

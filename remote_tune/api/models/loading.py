@@ -12,6 +12,7 @@ from remote_tune.frontends.loading import Size, Source
 from remote_tune.frontends.request import Refusal
 from remote_tune.graph.building import MAX_LENGTH
 from remote_tune.graph.model import Model
+from remote_tune.images.preprocessing import Preprocessing
 
 Shapes = Mapping[str, Sequence[Size]]
 
@@ -47,6 +48,11 @@ def load_model(  # type: ignore[misc]
     max_length: int = MAX_LENGTH,
     state: Mapping[str, str] | None = None,
     for_runtime: str | None = None,
+    image: Mapping[str, str] | None = None,
+    fit: str | None = None,
+    mean: float | Sequence[float] | None = None,
+    std: float | Sequence[float] | None = None,
+    order: str | None = None,
 ) -> Model | DropIn:
     """Read an .onnx or .tflite file. Raises UsageError, naming all that is not supported.
 
@@ -61,8 +67,17 @@ def load_model(  # type: ignore[misc]
 
     With `for_runtime`, "onnxruntime" or "litert", it returns a DropIn: what we cannot compile, and
     whatever follows `cut_at`, then stays with that runtime.
+
+    `image` makes inputs take a camera's frames, as in {"x": "nv12:1920x1080"}. `fit`, `mean`, `std`
+    and `order` say how such a frame, or a photo, becomes the input.
     """
-    source = Source.of(path, shapes, dtype, fix, cut_at, sum, signature, dims, max_length, state)
+    if image and for_runtime:
+        why = "a drop-in keeps the model's own inputs"
+        raise UsageError(f"{option('image')} cannot go with {option('for_runtime')}: {why}")
+    pictures = image, Preprocessing.of(fit, mean, std, order)
+    source = Source.of(
+        path, shapes, dtype, fix, cut_at, sum, signature, dims, max_length, state, *pictures
+    )
     if for_runtime is None:
         try:
             return source.load()

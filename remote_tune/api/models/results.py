@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from remote_tune.cards import Card, Rows, counted, html_table, printable
+from remote_tune.checking.accuracy import Accuracy
 from remote_tune.checking.verdict import Verdict
 from remote_tune.errors import option
 from remote_tune.graph.model import Model
@@ -45,6 +46,7 @@ class ModelResult(Card):
     tuning_notes: tuple[str, ...] = ()
     sizes: dict[str, int] = field(default_factory=dict)  # of each dimension, in this run
     inputs: dict[str, Array] = field(default_factory=dict, repr=False)  # and the first state
+    accuracy: Accuracy | None = None  # over the samples, if any were given
 
     @property
     def error(self) -> float:
@@ -69,6 +71,7 @@ class ModelResult(Card):
             "launches": self.launches,
             "error": figure(self.error) if math.isfinite(self.error) else None,
             "checked_against": self.checked_against,
+            "accuracy": self.accuracy and self.accuracy.to_json(),
             "random_inputs": list(self.random_inputs),
             "sizes": self.sizes,
             "notes": self.notes,
@@ -97,6 +100,7 @@ class ModelResult(Card):
             ("opening", _duration(self.open_ms)),
             *([("inputs", random)] if self.random_inputs else []),
             ("check", self.verdict.text),
+            *(self.accuracy.rows() if self.accuracy else []),
             *(("note", note) for note in self.notes),
         ]
 

@@ -6,9 +6,11 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from remote_tune.api.models.accuracy import accuracy_on
 from remote_tune.api.models.drop_in import DropIn
 from remote_tune.api.models.execution import Executor, by_file_name
 from remote_tune.api.models.fastest import move_to_fastest, settled_on
+from remote_tune.api.models.inputs import Samples, SampleSource, given_inputs
 from remote_tune.api.models.results import LayerTime, ModelResult
 from remote_tune.api.session import Session
 from remote_tune.checking.cases import Case
@@ -23,7 +25,6 @@ from remote_tune.schedules.limits import Target
 from remote_tune.tuning.data import run_limit_s
 from remote_tune.tuning.model.choices import study_of
 from remote_tune.tuning.results import Execution
-from remote_tune.workloads.arrays import checked_arrays
 from remote_tune.workloads.base import Array
 
 RUNTIME_START_S = 60.0
@@ -34,14 +35,21 @@ def run_model(
     model: Model | DropIn,
     inputs: Mapping[str, Any] | None = None,
     *,
+    samples: SampleSource | Samples | None = None,
     check: bool = True,
 ) -> ModelResult:
     """Run as tuning chose, or with each layer's best record. Missing inputs are made up.
 
     The outputs are checked against ONNX Runtime or LiteRT on the model's file; missing inputs
     are also tried in other ranges, and sizes across theirs. A mismatch raises Error, and names the
-    first operator that differs. A model with state starts from its first.
+    first operator that differs. A model with state starts from its first. An input may be the
+    path of a photo or a frame. With `samples`, the result has the error over them, and the first
+    gives any input that is missing.
     """
+    if samples is not None:
+        each = samples if isinstance(samples, Samples) else Samples(model, samples, session.notify)
+        result = run_model(session, model, {**each[0], **(inputs or {})}, check=check)
+        return dataclasses.replace(result, accuracy=accuracy_on(session, model, each))
     if isinstance(model, DropIn):
         return run_parts(session, model, inputs, functools.partial(run_model, session, check=check))
     result = run_unrecorded(session, model, inputs, check=check)
@@ -56,7 +64,7 @@ def run_parts(
     run: Callable[[Model, Mapping[str, Array]], ModelResult],
 ) -> ModelResult:
     """Run each part on the board, and the operators between them in their runtime here."""
-    given = checked_arrays(inputs or {}, [tensor for tensor in model.tensors if tensor.is_given])
+    given = given_inputs(model, inputs)
     if not model.stayed:
         return run(model.parts[0], given)
     results, first = [], model.sample_inputs(given)
@@ -108,7 +116,7 @@ def run_unrecorded(
         return run_parts(
             session, model, inputs, functools.partial(run_unrecorded, session, check=check)
         )
-    given = checked_arrays(inputs or {}, [tensor for tensor in model.tensors if tensor.is_given])
+    given = given_inputs(model, inputs)
     move_to_fastest(session, model)
     execute = Executor(session, model)
     inputs, entry, compiled, done = execute.first_run(given)

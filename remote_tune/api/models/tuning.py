@@ -9,6 +9,7 @@ from typing import Any
 
 from remote_tune.api.models.drop_in import DropIn
 from remote_tune.api.models.fastest import move_to_fastest
+from remote_tune.api.models.inputs import given_inputs
 from remote_tune.api.models.results import ModelResult
 from remote_tune.api.models.running import run_model, run_parts
 from remote_tune.api.session import Session, budget_for
@@ -20,7 +21,6 @@ from remote_tune.records.speedup import Speedup
 from remote_tune.tuning.model.choices import shared_packings
 from remote_tune.tuning.model.job import ModelJob
 from remote_tune.tuning.results import TuneResult, disturbance_rows, figure
-from remote_tune.workloads.arrays import checked_arrays
 from remote_tune.workloads.base import Array
 
 FAILURES_SHOWN = NOTES_SHOWN = 3
@@ -122,7 +122,7 @@ def tune_model(
     before and after, and `time_s` counts that too. Entry points share the budget.
     """
     options["started"] = options.get("started") or time.monotonic()
-    given = checked_arrays(inputs or {}, [tensor for tensor in model.tensors if tensor.is_given])
+    given = given_inputs(model, inputs)
     if isinstance(model, DropIn):
         return _tune_parts(session, model, given, check, options)
     move_to_fastest(session, model)

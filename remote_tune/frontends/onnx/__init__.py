@@ -117,6 +117,7 @@ def _read(request: Request, model: onnx.ModelProto) -> Imported:
         bool(reader.scales),
         external_digest=reader.storage.external_digest,
         dimensions=inputs.dimensions,
+        frames=inputs.frames,
         draws=tuple(
             name for step in steps if step.origin.operator in RANDOM for name in step.outputs
         ),

@@ -129,6 +129,7 @@ def _imported(request: Request, file: File) -> Imported:
         bool(quantized),
         subgraph,
         dimensions=inputs.dimensions,
+        frames=inputs.frames,
         draws=tuple(x.outputs[0] for x in main.steps if x.origin.operator in RANDOM),
     )
 
@@ -156,5 +157,11 @@ def _add_inputs(request: Request, main: Conversion, outputs: Sequence[str]) -> I
         if (dtype := main.graph.tensors[n].dtype) == "complex64":
             main.items[n] = Complex.of(main.g, inputs.add(name, "float32", [2]))
         else:
-            main.items[n] = inputs.add(name, dtype)
+            scales = main.scales(n) if dtype in QUANTIZED_TYPES else None
+            pair = (
+                (float(scales.scale), int(scales.zero))
+                if scales and not scales.scale.ndim
+                else None
+            )
+            main.items[n] = inputs.add(name, dtype, quantization=pair)
     return inputs

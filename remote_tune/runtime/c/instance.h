@@ -14,6 +14,7 @@ typedef struct {
     float scale;
     int zero_point;
     const int64_t *min_shape;
+    double frame_scale[2], frame_offset[2];
 } description;
 
 /* The range that an int8 operator's kernels assume of its weights. */

@@ -9,6 +9,7 @@ from remote_tune.schedules.limits import Limits
 from remote_tune.schedules.procedures import (
     compaction,
     cumulative,
+    frames,
     recurrence,
     scatter,
     sort,
@@ -19,6 +20,7 @@ from remote_tune.schedules.procedures import (
 EMITTERS: dict[type, Callable[..., None]] = {
     procedures.Compaction: compaction.emit,
     procedures.Cumulative: cumulative.emit,
+    procedures.FrameConversion: frames.emit,
     procedures.Recurrence: recurrence.emit,
     procedures.Scatter: scatter.emit,
     procedures.Sort: sort.emit,

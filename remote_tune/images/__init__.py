@@ -1,0 +1,1 @@
+"""Photos and camera frames, and how they become a model's input."""
