@@ -2,7 +2,7 @@
 
     python -m benchmarks.frames
 
-OpenCV's time is the better of two ways: `cvtColor` and `blobFromImage`; or `cvtColor`, `resize`, and
+OpenCV runs `cvtColor`, and then the faster of two ways: `blobFromImage`; or `resize`, and
 a conversion of each plane into the input. The gap is in grey levels, on a photo and on noise.
 """
 

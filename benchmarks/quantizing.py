@@ -33,7 +33,7 @@ MODELS = {
     "resnet18": ({"names": THINGS}, IMAGENET),
     "ocr-detection": ({"names": ["page.png"], "least": 0.7}, IMAGENET),
     "face-landmark": (FACE, {}),
-    "face-detection": (FACE, {"mean": 127.5, "std": 127.5}),
+    "pose-landmark": ({"names": ["astronaut.png"], "least": 0.8}, {}),
 }
 GIVEN, UNSEEN = 100, 40
 A76 = arm_cycles.CORES["a76"]
@@ -58,21 +58,14 @@ def stock_onnx(path, feeds, target):
 
 def stock_tflite(path, feeds, target):
     """The recipe needs float32 weights and a signature. The inputs and outputs stay floats."""
-    from ai_edge_litert import schema_py_generated as schema
     from ai_edge_litert.tools import flatbuffer_utils
     from ai_edge_quantizer import Quantizer, qtyping, recipe
 
-    from remote_tune.quantizing.litert import File
+    from remote_tune.quantizing.litert import File, signature_of
 
     File(path, 0).prepare(folded := target.with_stem("folded"), ())
     model = flatbuffer_utils.read_model(str(folded))
-    graph, signature = model.subgraphs[0], schema.SignatureDefT()
-    ends = (
-        [schema.TensorMapT(graph.tensors[n].name, n) for n in x]
-        for x in (graph.inputs, graph.outputs)
-    )
-    signature.signatureKey, (signature.inputs, signature.outputs) = b"main", ends
-    model.signatureDefs = [signature]
+    model.signatureDefs = [signature_of(model, 0)]
     quantizer = Quantizer(
         flatbuffer_utils.convert_object_to_bytearray(model), recipe.static_wi8_ai8()
     )

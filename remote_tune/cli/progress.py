@@ -59,7 +59,12 @@ class Display:
         self._console.print(text, soft_wrap=True, emoji=False)
 
     def step(self, stage: str, done: int, total: int) -> None:
-        """Show a job that goes in stages. A log gets a line for each, and more for a long one."""
+        """Show a job that goes in stages. A log gets a line for each, and more for a long one.
+
+        The first reads the user's files. It gets none unless it is long, so an error stands alone.
+        """
+        if not self._stage:
+            self._stage, self._next_line_at = stage, time.monotonic() + FIRST_GAP_S
         self._bar.update(self._task, completed=done / total, description=stage)
         if self._bar.disable and (stage != self._stage or time.monotonic() > self._next_line_at):
             self.notice(f"{stage}: {done} of {total}" if stage == self._stage else stage)

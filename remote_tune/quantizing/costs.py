@@ -13,7 +13,7 @@ from remote_tune.graph.naming import main_origin, own_origins
 from remote_tune.lowering.estimates import layer_cycles
 from remote_tune.schedules.limits import Target
 
-ROUNDS = 4  # in which the models take turns. Each keeps its fastest
+ROUNDS = 6  # in which the models take turns. Each keeps its fastest
 
 
 class Costs:

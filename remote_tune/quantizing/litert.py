@@ -70,6 +70,8 @@ class File:
         for position in chosen:
             self._mend_bias(model, position)
         _drop_unused_buffers(model)
+        signatures = model.signatureDefs
+        model.signatureDefs = signatures or [signature_of(model, self._subgraph)]  # it needs one
         quantizer = Quantizer(flatbuffer_utils.convert_object_to_bytearray(model))
         for x in (self._operators[n] for n in self._with_those_between(chosen)):
             quantizer.add_static_config(
@@ -84,9 +86,13 @@ class File:
         data = quantizer.quantize(ranges, enable_progress_report=False).quantized_model
         model = flatbuffer_utils.read_model_from_bytearray(bytearray(data))
         self._restore_names(model)
+        model.signatureDefs = model.signatureDefs if signatures else None
         flatbuffer_utils.write_model(model, str(path))
         written = [x for x in litert.File(path, self._subgraph).operators() if x.kind in PRODUCTS]
         places = [n for n, x in enumerate(self._operators) if x.kind in PRODUCTS]
+        tensors = _tensors(model.subgraphs[self._subgraph])
+        for n in (n for n in chosen if tensors[written[places.index(n)].inputs[1]].type == FLOAT):
+            raise ValueError(f"it left {self._operators[n]} in float")
         return [[written[places.index(n)].name] for n in self._products]
 
     def run(self, path: Path, inputs: Arrays) -> Arrays:
@@ -97,6 +103,8 @@ class File:
         model = flatbuffer_utils.read_model_from_bytearray(bytearray(self._path.read_bytes()))
         self._model, file = model, litert.File(self._path, self._subgraph)
         graph, operators = model.subgraphs[self._subgraph], file.operators()
+        for code in model.operatorCodes:  # the quantiser reads only the newer of the two fields
+            code.builtinCode = max(code.builtinCode, code.deprecatedBuiltinCode)
         for number, tensor in enumerate(graph.tensors):
             tensor.name = file.names[number].encode()
         tensors, found = _tensors(graph), list[str]()
@@ -182,6 +190,16 @@ class File:
         computed = tuple(name for name in outputs if name not in inputs)
         found = {**inputs, **self._showing(path, computed).run(inputs, "BUILTIN", None)}
         return {name: found[name] for name in outputs}
+
+
+def signature_of(model: Any, subgraph: int) -> Any:
+    graph, signature = model.subgraphs[subgraph], schema.SignatureDefT()
+    signature.signatureKey, signature.subgraphIndex = b"main", subgraph
+    signature.inputs, signature.outputs = (
+        [schema.TensorMapT(graph.tensors[n].name, n) for n in ends]
+        for ends in (graph.inputs, graph.outputs)
+    )
+    return signature
 
 
 def _tensors(graph: Any) -> dict[str, Any]:

@@ -96,7 +96,7 @@ class File:
                 "ForceQuantizeNoInputCheck": True,
             },
         )
-        quantizer.quantize_model()
+        _make_unsigned(quantizer.quantize_model().graph)
         quantizer.model.save_model_to_file(str(path))
         return list(self._groups.values())
 
@@ -131,6 +131,15 @@ class File:
         session = self._session(path, outputs)
         fed = {x.name: inputs[x.name] for x in session.get_inputs()}
         return dict(zip(outputs, session.run(outputs, fed), strict=True))
+
+
+def _make_unsigned(graph: Any) -> None:
+    """Store the same numbers as uint8. With int8 weights, ONNX Runtime's sums saturate on AVX2."""
+    names = {x for node in graph.node if node.op_type == "DequantizeLinear" for x in node.input}
+    for tensor in graph.initializer:
+        if tensor.name in names and tensor.data_type == tensor.INT8:
+            values = numpy_helper.to_array(tensor).view(np.uint8) ^ np.uint8(128)
+            tensor.CopyFrom(numpy_helper.from_array(np.asarray(values), tensor.name))
 
 
 def _attribute(node: Any, name: str, default: float) -> Any:

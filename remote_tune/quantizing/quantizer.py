@@ -62,11 +62,11 @@ class Quantizer:
 
     def calibrate(self) -> list[list[str]]:
         """Read every sample, and find the ranges. Returns the layers of each group."""
-        for number in self._steps("reading the samples", range(len(self._samples))):
-            self._keep(number, {**self._samples[number], **self._model.imported.fixed})
         if not (groups := self._call("prepare", self.folded, self._outputs)):
             raise UsageError(f"{self._model} has no convolution or product with float32 weights")
         imported = self._model.imported
+        for number in self._steps("reading the samples", range(len(self._samples))):
+            self._keep(number, {**self._samples[number], **imported.fixed})
         with contextlib.closing(RemoteFile(self._model.path, LIMIT_S, imported.subgraph)) as file:
             reference = Reference(file, self._outputs)
             concatenations = Concatenations(reference)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from remote_tune.quantizing.quantizer import Plan, Progress, Quantizer
 
 # Other samples will give another error, so a plan leaves room for so many standard errors.
-MARGIN = 2
+MARGIN = 3
 MOST_ADDITIONS = 6
 LEAST_HARM = 1e-5
 

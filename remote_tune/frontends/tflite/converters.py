@@ -221,7 +221,7 @@ class Call:
     def activated(self, x: Value) -> Value:
         return self.g.map(self.activation(), x)
 
-    def saturated(self, steps: Value) -> Value:
+    def saturated(self, steps: Value, whole: Callable[[Node], Expr] = lambda x: x) -> Value:
         """Add the output's zero point to integers, and clamp them to the activation's range."""
         scales = self.output_scales()
         if scales is None or scales.scale.ndim or self.activation_name not in RANGES:
@@ -229,11 +229,13 @@ class Call:
         limits, zero = np.iinfo(scales.zero.dtype), int(scales.zero)
         ends = np.array(RANGES[self.activation_name], "float32") / scales.scale
         low, high = np.clip(np.rint(ends) + zero, limits.min, limits.max).tolist()
-        return self.g.map(lambda x: clamp(x + zero, low, high).astype(limits.dtype.name), steps)
+        return self.g.map(
+            lambda x: clamp(whole(x) + zero, low, high).astype(limits.dtype.name), steps
+        )
 
     def rounded(self, steps: Value) -> Value:
-        """Round floats, with ties to even, and saturate them."""
-        return self.saturated(self.g.map(lambda x: apply("rint", x), steps))
+        """Round floats, with ties to even, and saturate them. The passes need it in one formula."""
+        return self.saturated(steps, lambda x: apply("rint", x))
 
 
 def _nearest_bfloat16(x: Node) -> Expr:
