@@ -9,6 +9,8 @@ PRODUCTS = {
 ROUGH = {"HARD_SWISH": 2, "LOG_SOFTMAX": 2, "RESIZE_BILINEAR": 2, "SOFTMAX": 2}
 # These round their floats to int8 inside, where a tie may go either way.
 QUANTIZING = {"DynamicQuantizeMatMul": 2e-3, "DynamicQuantizeLSTM": 2e-2}
+# This does so too if its file allows it, and the model then counts as quantised.
+MAY_QUANTIZE = {"MatMulNBits": 5e-3}
 # A QDQ file wraps each float operator in these, and the three stand for one operator on integers.
 DEQUANTIZE, QUANTIZE = "DequantizeLinear", "QuantizeLinear"
 CASTS = {"Cast", "CastLike", "CAST"}

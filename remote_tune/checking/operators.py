@@ -162,7 +162,8 @@ class OperatorCheck:
         tensors = self._model.imported.tensors
         dtypes = {tensors[name].dtype for name in (*inputs, *results) if name in tensors}
         names = [operator.kind for operator in operators]
-        relative = max(kinds.QUANTIZING.get(kind, FLOAT) for kind in names)
+        rounding = kinds.QUANTIZING | (kinds.MAY_QUANTIZE if self._model.quantized else {})
+        relative = max(rounding.get(kind, FLOAT) for kind in names)
         if self._model.is_halved or "float16" in dtypes:
             relative = HALF + HALF_ROUNDING * math.sqrt(self._terms_in_half(results))
         term = max((largest(x) for x in inputs.values() if x.dtype.kind == "f"), default=1)

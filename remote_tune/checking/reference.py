@@ -25,7 +25,8 @@ LEAST_NUDGED_INTEGER = 1 << 20  # a smaller one may be an index
 class Reference:
     """With `draws`, the runtime is given the values of those random tensors.
 
-    With `is_part`, the inputs are not the file's own, and so it is never run whole.
+    With `is_part`, the inputs are not the file's own, and so it is never run whole. The tensors in
+    `last_token` are cut to their last row.
     """
 
     def __init__(
@@ -34,7 +35,9 @@ class Reference:
         outputs: Sequence[str],
         draws: Sequence[str] = (),
         is_part: bool = False,
+        last_token: Sequence[str] = (),
     ) -> None:
+        self._last_token = last_token
         self.file, self.runtime, self._outputs = file, file.runtime, outputs
         self._draws, self._is_part = draws, is_part or bool(draws)
         self._run: Callable[[Arrays, History], Arrays] | None = None
@@ -61,7 +64,7 @@ class Reference:
         """Run the untouched file. A model that was cut short is run only as far as the cut."""
 
         def run(given: Arrays, earlier: History) -> Arrays:
-            return self.file.call("run", given, kernels, earlier)
+            return self._shortened(self.file.call("run", given, kernels, earlier))
 
         refusal = None
         try:
@@ -84,7 +87,10 @@ class Reference:
 
     def run_piece(self, piece: Piece, kernels: str, known: Arrays) -> Arrays:
         given = {name: known[name] for name in piece.inputs}
-        return self.file.call("run_piece", piece, given, kernels)
+        return self._shortened(self.file.call("run_piece", piece, given, kernels))
+
+    def _shortened(self, results: Arrays) -> Arrays:
+        return {n: x[..., -1:, :] if n in self._last_token else x for n, x in results.items()}
 
     def time_ms(self, piece: Piece, known: Arrays) -> float:
         """Time a piece with the runtime's usual kernels, on one thread."""

@@ -46,7 +46,8 @@ def check_model(
 ) -> Verdict:
     """Check a model, or raise CheckError. The user sees the run `first`, and gave `given`."""
     with contextlib.closing(RemoteFile(model.path, limit_s, model.imported.subgraph)) as file:
-        reference = Reference(file, list(first.ours), model.imported.draws, model.imported.is_part)
+        it = model.imported
+        reference = Reference(file, list(first.ours), it.draws, it.is_part, it.last_token)
         check = _Check(model, reference, device, execute)
         cases, refusal = gather_cases(model, first, given, reference, execute, check.most(first))
         return check.verdict(cases, refusal)

@@ -28,7 +28,7 @@ TERMS = (
     "dtype",
     "sum",
     "for_runtime",
-    *("image", "fit", "mean", "std", "order"),
+    *("image", "fit", "mean", "std", "order", "last_token"),
 )
 FLOATS = click.Choice(["float32", "float16"], case_sensitive=False)
 # How the file is read, and how photos fill its inputs.
@@ -91,6 +91,12 @@ OPTIONS = (
         multiple=True,
         metavar="OUTPUT=INPUT",
         help="Keep that output as the next run's input, and hide both. * matches on both sides.",
+    ),
+    click.option(
+        "--last-token",
+        multiple=True,
+        metavar="OUTPUT",
+        help="Compute that output, such as a decoder's logits, for the last token only.",
     ),
     click.option("--dtype", type=FLOATS, help="Convert a model's layers."),
     click.option("--sum", type=FLOATS, help="With --dtype float16: the type of their sums."),

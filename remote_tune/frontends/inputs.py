@@ -8,13 +8,14 @@ import numpy as np
 
 from remote_tune.errors import UsageError, option, shape_range
 from remote_tune.expressions.arrays import Array
-from remote_tune.expressions.formulas import Extent
+from remote_tune.expressions.formulas import Extent, Formula
 from remote_tune.expressions.nodes import apply, bounds, cast, constant
-from remote_tune.expressions.sizes import Size
+from remote_tune.expressions.sizes import Size, is_fixed
 from remote_tune.frontends.request import Bounds, Request, by_input, find_name
 from remote_tune.graph.building import GraphBuilder, State, Unsupported, same_size
-from remote_tune.graph.operations import Origin, Value
+from remote_tune.graph.operations import Compute, Origin, Procedure, Value
 from remote_tune.graph.operators import frames
+from remote_tune.graph.procedures import Append
 from remote_tune.images.preprocessing import ImageInput, channel_axis
 from remote_tune.program.program import Dimension
 
@@ -65,6 +66,8 @@ class Inputs:
             return self._add_frame(name, sizes, dtype, quantization)
         x = g.value([self._extent(name, axis, n) for axis, n in enumerate(sizes)], dtype)
         (self._states if name in self.kept else self.given)[name] = x
+        g.given.add(x)
+        g.kept |= {x} if name in self.kept else set()
         return g.compute(x.shape, x.at, dtype)
 
     def _add_frame(
@@ -99,13 +102,37 @@ class Inputs:
             except Unsupported:
                 raise UsageError(problem) from None
             first = np.zeros([bounds(n)[0] for n in x.shape], x.dtype)
-            g.states.append(State(name, x, new, first, self.kept[name]))
+            g.states.append(
+                State(name, x, new, first, self.kept[name], self._grows_in_place(x, new))
+            )
         for (label, _, _), own in self._sizes.items():
             if own in lengths:
                 self._keep_size(label, own, lengths[own])
         if not (rest := {n: x for n, x in outputs.items() if n not in self.kept.values()}):
             raise UsageError(f"with that {option('state')}, the model has no output left")
         return rest
+
+    def _grows_in_place(self, state: Value, new: Value) -> bool:
+        """Have a state that only gains elements, as a cache of keys does, gain them in place.
+
+        They lie past its size, which a run that fails leaves as it was.
+        """
+        g, varying = self._g, [n for n, size in enumerate(state.shape) if isinstance(size, Size)]
+        others = (size for n, size in enumerate(new.shape) if [n] != varying)
+        if g.grown.get(new) is not state or len(varying) != 1 or not is_fixed(others):
+            return False
+        if isinstance(length := new.shape[varying[0]], Size):
+            g.sizes.caps[length] = bounds(state.shape[varying[0]])[1]
+        if new in g.appended:
+            rest, axis = g.appended[new]
+            place = next(n for n, x in enumerate(g.operations) if new in x.outputs)
+            origins, first = g.operations[place].origins, g.value((), "int32")
+            count = Formula((), constant(cast(state.shape[axis], "int32"), "int32"))
+            g.operations[place : place + 1] = [
+                Compute(origins, first, count),
+                Procedure(origins, (new,), (rest, first), Append(axis)),
+            ]
+        return True
 
     def _keep_size(self, label: str, own: Size, new: Extent) -> None:
         g, self._g.origin = self._g, Origin("the state's size", label)

@@ -11,8 +11,9 @@ import numpy as np
 
 from remote_tune.errors import UsageError, option, shape_range
 from remote_tune.files import LFS_POINTER, note_input
-from remote_tune.frontends.request import Bounds, Request
+from remote_tune.frontends.request import Bounds, Request, find_name
 from remote_tune.graph.imported import Imported
+from remote_tune.graph.last_rows import last_row
 from remote_tune.graph.model import Model
 from remote_tune.graph.outline import Outline
 from remote_tune.images.frames import Frame
@@ -50,6 +51,7 @@ class Source:
         state: Mapping[str, str] | None,
         image: Mapping[str, str] | None,
         preprocessing: Preprocessing,
+        last_token: Sequence[str],
     ) -> "Source":
         """Read the file. The options are `load_model`'s, and a wrong one raises UsageError."""
         if dtype not in (None, "float32", "float16"):
@@ -73,6 +75,7 @@ class Source:
             dict(state or {}),
             int(max_length),
             frames={name: Frame.parse(text) for name, text in (image or {}).items()},
+            last_token=(last_token,) if isinstance(last_token, str) else tuple(last_token),
             preprocessing=preprocessing,
         )
         return cls(request, data, dtype == "float16", sum or "")
@@ -84,6 +87,10 @@ class Source:
         """Import the model, with some of the request's fields changed."""
         request = dataclasses.replace(self.request, **changes)
         imported = self._frontend.read(request, self.data)
+        for typed in request.last_token:
+            imported = _with_last_token(
+                imported, find_name(typed, list(imported.outputs), "output")
+            )
         digest, is_part = _digest(request, self.data, imported), request.starts is not None
         imported = dataclasses.replace(
             imported, digest=digest, is_part=is_part, preprocessing=request.preprocessing
@@ -96,6 +103,22 @@ class Source:
     @property
     def _frontend(self) -> Any:
         return importlib.import_module(f"{__package__}{self.request.path.suffix.lower()}")
+
+
+def _with_last_token(imported: Imported, name: str) -> Imported:
+    g, x = imported.graph, imported.outputs[name]
+    if x.rank < 2 or 0 in x.shape or any(name in step.inputs for step in imported.steps):
+        wanted = "has tokens before its last axis, and that no operator reads"
+        raise UsageError(f"{option('last_token')} needs an output that {wanted}, and not {name!r}")
+    others = (y for own, y in imported.outputs.items() if own != name)
+    needed = [*others, *(state.next for state in g.states), *filter(None, [g.failed])]
+    new = {name: last_row(g, x, needed)}
+    return dataclasses.replace(
+        imported,
+        outputs=imported.outputs | new,
+        tensors=imported.tensors | new,
+        last_token=(*imported.last_token, name),
+    )
 
 
 def _bounds(name: str, size: Size) -> Bounds:
@@ -116,7 +139,7 @@ def _digest(request: Request, data: bytes, imported: Imported) -> str:
     digest.update(
         repr([*terms, request.dims, request.state, request.max_length, request.starts]).encode()
     )
-    digest.update(repr(imported.frames).encode())
+    digest.update(repr([imported.frames, imported.last_token]).encode())
     for array in imported.fixed.values():
         digest.update(array.tobytes())
     return digest.hexdigest()

@@ -60,6 +60,7 @@ class Request:
     max_length: int = MAX_LENGTH
     starts: Mapping[str, Start] | None = None  # the inputs, in place of the file's
     frames: Mapping[str, Frame] = field(default_factory=dict)  # by the inputs that take them
+    last_token: Sequence[str] = ()  # the outputs of which only that is wanted
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
 
 

@@ -19,7 +19,7 @@ MAX_NAMED_OPERATORS = 8
 
 def own_type(layer: Layer) -> str:
     if isinstance(layer, TunedLayer):
-        return layer.workload.dtype
+        return getattr(layer.workload, "activations", layer.workload.dtype)
     types = [x.dtype for x in (*layer.outputs, *layer.inputs) if x.data is None]
     if isinstance(layer, Compute):
         types += [x.dtype for x in rewriting.walk(layer.formula.body) if x.op not in RESCALING]

@@ -28,6 +28,7 @@ class Bounding:
     """`highs` lowers the bounds of some sizes, by the scalars that hold them."""
 
     def __init__(self, sizes: Sizes, highs: Mapping[Value, int]) -> None:
+        self._caps = sizes.caps
         self._sizes = Sizes(sizes.require)
         self._leaves: dict[Node, Node] = {}
         self._values: dict[Value, Value] = {}
@@ -46,7 +47,8 @@ class Bounding:
         """A size as an index, with the least bound that is known."""
         if not isinstance(n, Size):
             return n
-        return self._tightened(rewriting.replace(n.node, self._leaves))
+        count = self._tightened(rewriting.replace(n.node, self._leaves))
+        return apply("min", count, self._caps[n]) if n in self._caps else count
 
     def _tightened(self, index: Expr) -> Expr:
         low, high = bounds(self._sizes.of(index))
@@ -77,12 +79,13 @@ class Bounding:
 
     def _tuned(self, layer: TunedLayer) -> list[Layer]:
         operands = {name: self.value(x) for name, x in layer.operands.items()}
-        workload = dataclasses.replace(layer.workload, **{n: x.shape for n, x in operands.items()})  # type: ignore[arg-type]
+        updates = {name: self.value(x) for name, x in layer.updates.items()}
+        workload = layer.workload.resized({n: x.shape for n, x in (operands | updates).items()})
         if (output := self.value(layer.output)).shape != workload.output_shape:  # a loose bound
             output = Value(output.name, workload.output_shape, output.dtype)
             self._values[layer.output] = output
         if not isinstance(workload, Conv2d) or not _ends_inside(workload, operands["input"]):
-            return [TunedLayer(layer.origins, output, workload, operands)]
+            return [TunedLayer(layer.origins, output, workload, operands, updates=updates)]
         border, conv = _bordered(workload, operands["input"])
         return [
             border,

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ from remote_tune.graph.operations import Compute, Origin, Procedure, Value
 from remote_tune.graph.procedures import Algorithm
 from remote_tune.graph.shape_arithmetic import ShapeArithmetic
 from remote_tune.protocol.messages import MAX_BLOB_BYTES
+from remote_tune.workloads.blocks import BlockFormat
 
 DTYPES = (
     *("float16", "float32", "float64", "bool"),
@@ -45,6 +46,15 @@ class Quantized:
         return math.prod(self.scale.shape) == math.prod(self.zero.shape) == 1
 
 
+@dataclass(frozen=True)
+class Blocked:
+    """Weights of a depth and some columns, packed by a format."""
+
+    format: BlockFormat
+    shape: Shape
+    tensors: Mapping[str, Value]  # by BlockMatmul's names for them
+
+
 @dataclass
 class State:
     """A tensor that lasts from run to run. A run that succeeds leaves `next` in its place."""
@@ -54,6 +64,7 @@ class State:
     next: Value
     initial: Array
     output: str = ""  # the file's name for `next`, if it gives that and takes `value`
+    is_in_place: bool = False  # whether `next` only adds to it, and so is written in its memory
 
     @property
     def next_name(self) -> str:
@@ -65,6 +76,13 @@ class GraphBuilder:
         self.operations: list[Layer] = []
         self.origin = Origin("", "")  # given to the operations that follow
         self.quantized: dict[Value, Quantized] = {}
+        self.packings: dict[object, Blocked] = {}  # by their contents
+        self.blocked: dict[Value, tuple[Blocked, bool]] = {}  # and whether it is their transpose
+        self.given, self.kept = set[Value](), set[Value]()  # the inputs; and those that are state
+        self.grown: dict[Value, Value] = {}  # tensors that are an input and then more, with that
+        self.appended: dict[Value, tuple[Value, int]] = {}  # if joined: the rest, and the axis
+        self.steps = set[Extent]()  # by how much they grow. A decoder's is often 1
+        self.full_masks: list[Value] = []  # sums of inputs that must be all ones
         self.assertions: list[str] = []  # the error that a run gives if it breaks each
         self.failed: Value | None = None  # the number of the first that it broke, from 1; else 0
         self.states: list[State] = []

@@ -7,7 +7,7 @@ assertion (an index, a length, a divisor), overflow, shift too far, or stop bein
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -55,6 +55,8 @@ def domains(imported: Imported) -> dict[str, Domain]:
     inputs = {name: x for name, x in imported.inputs.items() if np.dtype(x.dtype).kind in "iu"}
     signals = inputs.keys() & {*imported.scales, *imported.frames}
     scaled = {name: _limits(inputs[name].dtype) for name in signals}
+    masks = _ancestors(imported, imported.graph.full_masks)
+    scaled |= {name: (1, 1) for name, x in inputs.items() if x in masks}
     free = [x for name, x in inputs.items() if name not in scaled]
     rules = _Rules(imported, free)
     spans = dict.fromkeys(free, STARTS[0])
@@ -89,6 +91,13 @@ def domains(imported: Imported) -> dict[str, Domain]:
             low, high = spans[x]
             is_mirrored = low > 0 and x.dtype.startswith("int") and holds(x, -high, -low)
             found[name] = Domain(low, high, starts[x], is_mirrored)
+    return found
+
+
+def _ancestors(imported: Imported, values: Sequence[Value]) -> set[Value]:
+    found = set(values)
+    for layer in reversed(imported.graph.operations) if values else ():
+        found.update(() if found.isdisjoint(layer.outputs) else layer.inputs)
     return found
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from remote_tune.errors import UsageError
+from remote_tune.expressions import rewriting
 from remote_tune.expressions.formulas import Extent, Formula, Shape
 from remote_tune.expressions.functions import equal
 from remote_tune.expressions.nodes import Expr, apply, cast, constant, select
@@ -26,6 +27,9 @@ def entry_bounds(imported: Imported) -> Iterator[Shape]:
     every = imported.dimensions.values()
     highs, step = tuple(x.high for x in every), 4 if len(every) == 1 else 2
     yield highs
+    if token := _for_one_token(imported):
+        yield token
+        return
     most = _flops(imported, highs)
     for _ in range(MAX_ENTRIES - 1):
         highs = tuple(max(-(-high // step), x.low) for high, x in zip(highs, every, strict=True))
@@ -36,6 +40,14 @@ def entry_bounds(imported: Imported) -> Iterator[Shape]:
         if most - flops >= max(flops, MIN_SAVED_FLOPS):
             yield highs
             most = flops
+
+
+def _for_one_token(imported: Imported) -> Shape:
+    """A decoder has one other entry point: for a single new token, and a cache of any length."""
+    steps = (x.node for x in imported.graph.steps if isinstance(x, Size))
+    scalars, every = {x.value for x in rewriting.sizes(*steps)}, imported.dimensions
+    highs = tuple(1 if scalar in scalars and x.low <= 1 else x.high for scalar, x in every.items())
+    return highs if highs != tuple(x.high for x in every.values()) else ()
 
 
 def _bounding(imported: Imported, highs: Shape) -> Bounding:
@@ -69,9 +81,13 @@ class Ends:
         for number, scalar in enumerate(imported.dimensions):
             self._declare(scalar, Role.SIZE, f"%size{number}", ())
         self._states: dict[Value, Value] = {}
+        self.in_place: dict[Value, Value] = {}  # states, by the next values that share their memory
         for state in self._graph.states:
             own = self._bounding.value(state.value)
-            self._states[own] = self._copy(f"{state.name}.next", state.next)
+            if state.is_in_place:
+                self.in_place[self._bounding.value(state.next)] = own
+            else:
+                self._states[own] = self._copy(f"{state.name}.next", state.next)
             places = self._places(state.next.shape if not is_fixed(state.value.shape) else ())
             self._declare(own, Role.STATE, state.name, places)
         self.status = None
@@ -92,7 +108,7 @@ class Ends:
     @property
     def results(self) -> tuple[Value, ...]:
         """The tensors that no pass may do away with."""
-        return (*self._copies, *filter(None, [self.status]), *self.scalars)
+        return (*self._copies, *self.in_place, *filter(None, [self.status]), *self.scalars)
 
     def bounded(self, x: Value) -> Value:
         return self._bounding.value(x)

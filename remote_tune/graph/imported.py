@@ -38,6 +38,7 @@ class Imported:
     draws: tuple[str, ...] = ()  # the tensors that are random
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     frames: dict[str, ImageInput] = field(default_factory=dict)  # the inputs that take a camera's
+    last_token: tuple[str, ...] = ()  # the outputs that have only the last of the file's rows
 
     def for_runtime(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """A run's inputs as the file takes them. Each frame is converted, and kept beside that."""

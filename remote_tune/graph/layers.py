@@ -1,7 +1,7 @@
 """A layer is what one part of a Program computes: a tuned workload, a formula or a procedure."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -10,19 +10,25 @@ from remote_tune.expressions.formulas import Formula
 from remote_tune.graph.operations import Compute, Origin, Procedure, Value
 from remote_tune.workloads.attention import Attention
 from remote_tune.workloads.base import Operator
+from remote_tune.workloads.cached_attention import CachedAttention
+
+BuiltIn = Operator | Attention | CachedAttention
 
 
 @dataclass(frozen=True, eq=False)
 class TunedLayer:
     origins: tuple[Origin, ...]
     output: Value
-    workload: Operator | Attention
+    workload: BuiltIn
     operands: Mapping[str, Value]  # by the workload's names for them
     # What becomes of the workload's accumulators, which it reads as `sums`. It stands in for
     # the workload's own residual and activation, or its softmax, and may do more.
     formula: Formula | None = None
     sums: Value | None = None
     joined_columns: tuple[int, ...] = ()  # of each product that a pass made part of this one
+    # Its other results: what becomes of the tensors that the workload changes in place. Each starts
+    # as its operand, if there is one, as far as `position`.
+    updates: Mapping[str, Value] = field(default_factory=dict)
 
     def __str__(self) -> str:
         return str(self.workload)
@@ -51,7 +57,7 @@ class TunedLayer:
 
     @property
     def outputs(self) -> tuple[Value, ...]:
-        return (self.output,)
+        return (self.output, *self.updates.values())
 
 
 Layer = TunedLayer | Compute | Procedure

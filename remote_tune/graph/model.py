@@ -12,15 +12,14 @@ from remote_tune.graph import arithmetic
 from remote_tune.graph.entries import Ends, entry_bounds
 from remote_tune.graph.graph import Graph, Pass
 from remote_tune.graph.imported import Imported
-from remote_tune.graph.layers import Layer, TunedLayer
+from remote_tune.graph.layers import BuiltIn, Layer, TunedLayer
 from remote_tune.graph.operations import Compute, Value
 from remote_tune.graph.passes import PASSES
 from remote_tune.graph.passes.precision import in_float16
 from remote_tune.graph.samples import USUAL, Sampler
 from remote_tune.program.program import Buffer, Dimension, Role
 from remote_tune.program.sizes import sizes_of
-from remote_tune.workloads.attention import Attention
-from remote_tune.workloads.base import Array, Operator
+from remote_tune.workloads.base import Array
 
 
 @dataclass(frozen=True)
@@ -110,7 +109,7 @@ class Model:
         return tuple(in_float16(x, self.sum) if self.is_halved else x for x in graph.layers)
 
     @property
-    def workloads(self) -> list[Operator | Attention]:
+    def workloads(self) -> list[BuiltIn]:
         """The workload of each tuned layer of each entry point, repeats included."""
         layers = (layer for entry in self.entries for layer in entry.layers)
         return [layer.workload for layer in layers if isinstance(layer, TunedLayer)]

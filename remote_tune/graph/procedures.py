@@ -63,4 +63,13 @@ class FrameConversion:
     target: ImageInput
 
 
-Algorithm = FrameConversion | Scatter | Cumulative | Compaction | Sort | Suppression | Recurrence
+@dataclass(frozen=True)
+class Append:
+    """New elements and their first place give a state's next value, in the state's own memory."""
+
+    axis: int
+
+
+Algorithm = (
+    Append | FrameConversion | Scatter | Cumulative | Compaction | Sort | Suppression | Recurrence
+)

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from remote_tune.compiler.builder import ProgramBuilder
 from remote_tune.expressions import rewriting
 from remote_tune.expressions.arrays import Array
-from remote_tune.expressions.formulas import Formula
+from remote_tune.expressions.formulas import Formula, read
+from remote_tune.expressions.nodes import Expr, cast, constant, select
 from remote_tune.graph.layers import Layer, TunedLayer
 from remote_tune.graph.model import Model
 from remote_tune.graph.operations import Compute
@@ -107,6 +108,8 @@ class _Lowering:
         builder.threads = 1 if GraphOption.ONE_THREAD in taken else builder.threads
         if isinstance(layer, TunedLayer):
             (candidate, is_tuned), tensors = self._choices[layer], self._tensors(layer)
+            for name in layer.updates:
+                _start_update(builder, self.limits, places, layer, name)
             may_spill = self.limits.mali and not is_tuned and tensors["output"].dtype != "float16"
             if may_spill and (words := _epilogue_words(layer)):
                 table = Candidates(layer.workload, self._target, candidate.packing)
@@ -171,6 +174,23 @@ def _exact_if_needed(
 def _epilogue_words(layer: TunedLayer) -> int:
     ops = {x.op for x in rewriting.walk(layer.formula.body)} if layer.formula else set()
     return sum(EPILOGUE_WORDS.get(op, 0) for op in ops)
+
+
+def _start_update(
+    builder: ProgramBuilder, limits: Limits, places: Placement, layer: TunedLayer, name: str
+) -> None:
+    """Copy a cache that is not state to where the layer will add to it."""
+    target, position = places[layer.updates[name]], places[layer.operands["position"]]
+    past = places[layer.operands[name]] if name in layer.operands else None
+    if past and past.name == target.name:
+        return
+
+    def element(*i: Expr) -> Expr:
+        zero = constant(0, target.dtype)
+        is_old = read(position, ()) > constant(cast(i[2], "int32"), "int32")
+        return select(is_old, read(past, i), zero) if past else zero
+
+    loops.emit(builder, limits, "cache", Formula.of(target.shape, element), target)
 
 
 def _emit_apart(

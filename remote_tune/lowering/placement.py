@@ -25,6 +25,7 @@ from remote_tune.schedules.staging import narrowed
 from remote_tune.schedules.template import Tensors
 from remote_tune.schedules.templates.few_channels import MAX_CHANNELS
 from remote_tune.workloads.attention import Attention
+from remote_tune.workloads.cached_attention import CACHES, CachedAttention
 from remote_tune.workloads.conv2d import Conv2d
 
 SINGLES = ("float16", "float32")
@@ -38,6 +39,7 @@ class Placement:
         self._tensors = {x: builder.declare(buffer) for x, buffer in model.ends.buffers.items()}
         for x in model.ends.next_states:  # as a view, one might lie in a state that is written
             self._tensors[x] = builder.scratch("next", x.shape, x.dtype)
+        self._tensors |= {x: self._tensors[state] for x, state in model.ends.in_place.items()}
         self.written: dict[Layer, list[Box]] = {}  # the parts of a formula that are already there
         computes = [layer for layer in model.layers if isinstance(layer, Compute)]
         for scalar in (x for x in model.ends.scalars if x not in self._tensors):
@@ -80,7 +82,7 @@ class Placement:
         return done < sum(math.prod(output.shape) for output in layer.outputs)
 
     def operands(self, layer: TunedLayer, summed: str) -> Tensors:
-        values = {**layer.operands, "output": layer.output}
+        values = {**layer.operands, **layer.updates, "output": layer.output}
         tensors = {name: self[value].named(name) for name, value in values.items()}
         if summed == "float16" and "bias" in tensors:
             tensors["bias"] = narrowed(self._builder, tensors["bias"], summed)
@@ -246,6 +248,10 @@ def _can_use(layer: Layer, value: Value, tensor: Tensor) -> bool:
     if isinstance(layer, Compute) or tensor.is_dense:
         return True
     workload, is_output = layer.workload, value is layer.output
+    if isinstance(workload, CachedAttention):
+        return tensor.strides[-1] == 1 and any(
+            value is layer.operands[x] for x in ("query", *CACHES)
+        )
     if isinstance(workload, Attention):
         return not is_output or tensor.strides[-1] == 1
     if is_output or value not in layer.operands.values():

@@ -33,6 +33,7 @@ UNSUITED = {
     "dtype": "it also says whether float16 would do better",
     "sum": "it also says whether float16 would do better",
     "state": "give the state's tensors in .npz samples, as the float model had them",
+    "last_token": "add it when you tune and export the result",
     "image": "calibrate on photos, and add it when you tune and export the result",
 }
 

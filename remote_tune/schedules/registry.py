@@ -1,5 +1,8 @@
 """Every template. A new one is its own file, and one entry here."""
 
+from remote_tune.schedules.blocks.templates import BlockGroups, BlockTiles
+from remote_tune.schedules.caches.cpu import CachedRows, FewQueries
+from remote_tune.schedules.caches.groups import CachedGroups
 from remote_tune.schedules.int8.depthwise import IntegerDepthwise
 from remote_tune.schedules.int8.tiles import IntegerTiles
 from remote_tune.schedules.int8.words import IntegerWords
@@ -40,5 +43,10 @@ BUILT_IN: list[Template] = [
     DepthwiseLines(),
     IntegerLines(),
     GroupAttention(),
+    BlockTiles(),
+    BlockGroups(),
+    CachedRows(),
+    CachedGroups(),
+    FewQueries(),
 ]
 TEMPLATES = [*BUILT_IN, OwnKernel()]  # `interop/tvm/` adds its own when it is imported

@@ -3,8 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -70,6 +70,10 @@ class Workload(ABC):
     def flops(self) -> int:
         """Two for each multiply-add of the plain algorithm; 0 if that is not known."""
         return 0
+
+    def resized(self, shapes: Mapping[str, Shape]) -> Self:
+        """The same built-in workload, for its tensors in other shapes."""
+        return replace(self, **shapes)  # type: ignore[type-var]
 
     def sample_inputs(self) -> dict[str, Array]:
         """The same values on every call."""

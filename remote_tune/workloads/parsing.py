@@ -10,6 +10,8 @@ from remote_tune.errors import UsageError
 from remote_tune.files import read_text
 from remote_tune.workloads.attention import Attention
 from remote_tune.workloads.base import ACTIVATIONS, DTYPES, HALF_SUMS, Shape, Workload
+from remote_tune.workloads.blocks import BlockFormat, BlockMatmul
+from remote_tune.workloads.cached_attention import CachedAttention
 from remote_tune.workloads.conv2d import WEIGHT_LAYOUTS, Conv2d
 from remote_tune.workloads.matmul import Matmul
 
@@ -71,6 +73,27 @@ _TAIL: dict[str, Reader] = {
     "symmetric": _FLAG,
     "reduce_range": _FLAG,
 }
+_BLOCKS: dict[str, Reader] = {
+    "bits": _number(int, "4 or 8"),
+    "block": _number(int, "an integer such as 32"),
+    "zero_points": _choice(("yes", "no", "uint8", "float32"), {"yes": "uint8", **_NOTHING}),
+    "scale_dtype": _choice(HALF_SUMS, _SHORT_TYPES),
+    "activations": _choice(("float32", "int8"), _SHORT_TYPES),
+}
+
+
+def _matmul(**options: Any) -> Workload:
+    if "bits" not in options:
+        if given := [name for name in options if name in _BLOCKS]:
+            raise UsageError(f"{given[0]} is for block-quantised weights: add bits=4 or bits=8")
+        return Matmul(**options)
+    if options.pop("transpose", ""):
+        raise UsageError("with bits, b is packed: leave out transpose")
+    options.pop("constant", None)
+    own = {x: options.pop(x) for x in _BLOCKS if x in options and x != "activations"}
+    return BlockMatmul(format=BlockFormat(**own), **options)
+
+
 # Each operator's class, its options with the two required ones first, and an example.
 OPERATORS: dict[str, tuple[Callable[..., Workload], dict[str, Reader], str]] = {
     "conv2d": (
@@ -88,12 +111,13 @@ OPERATORS: dict[str, tuple[Callable[..., Workload], dict[str, Reader], str]] = {
         "conv2d input=1x64x56x56 weight=64x64x3x3 pad=1",
     ),
     "matmul": (
-        Matmul,
+        _matmul,
         {
             "a": read_shape,
             "b": read_shape,
             "transpose": _choice(("a", "b", "ab"), {"ba": "ab", "a,b": "ab", **_NOTHING}),
             "constant": _choice(("b",), _NOTHING),
+            **_BLOCKS,
             **_TAIL,
         },
         "matmul a=512x512 b=512x512",
@@ -102,6 +126,17 @@ OPERATORS: dict[str, tuple[Callable[..., Workload], dict[str, Reader], str]] = {
         Attention,
         {"query": read_shape, "key": read_shape, "value": read_shape},
         "attention query=12x128x32 key=12x128x32",
+    ),
+    "cached_attention": (
+        CachedAttention,
+        {
+            "query": read_shape,
+            "key": read_shape,
+            **dict.fromkeys(("cache", "window", "rotary"), _repeated(1, "one number")),
+            "interleaved": _FLAG,
+            **dict.fromkeys(("scale", "softcap"), _number(float, "a number")),
+        },
+        "cached_attention query=1x1x9x64 key=1x1x3x64 cache=1024",
     ),
 }
 

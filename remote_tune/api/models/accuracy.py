@@ -24,7 +24,10 @@ def accuracy_on(session: Session, model: Model | DropIn, samples: Iterable[Array
     with contextlib.ExitStack() as stack:
         file = RemoteFile(model.path, PROBE_LIMIT_S, imported.subgraph)
         reference = Reference(
-            stack.enter_context(contextlib.closing(file)), outputs, imported.draws
+            stack.enter_context(contextlib.closing(file)),
+            outputs,
+            imported.draws,
+            last_token=imported.last_token,
         )
         concatenations, run = Concatenations(reference), _runner(session, model, stack)
         for case in map(run, samples):

@@ -53,6 +53,7 @@ def load_model(  # type: ignore[misc]
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
     order: str | None = None,
+    last_token: str | Sequence[str] = (),
 ) -> Model | DropIn:
     """Read an .onnx or .tflite file. Raises UsageError, naming all that is not supported.
 
@@ -70,13 +71,16 @@ def load_model(  # type: ignore[misc]
 
     `image` makes inputs take a camera's frames, as in {"x": "nv12:1920x1080"}. `fit`, `mean`, `std`
     and `order` say how such a frame, or a photo, becomes the input.
+    The outputs in `last_token` have only their last token, and the others are not computed.
     """
-    if image and for_runtime:
-        why = "a drop-in keeps the model's own inputs"
-        raise UsageError(f"{option('image')} cannot go with {option('for_runtime')}: {why}")
-    pictures = image, Preprocessing.of(fit, mean, std, order)
+    if for_runtime and (image or last_token):
+        keyword, why = "image" if image else "last_token", "the model's own inputs and outputs"
+        raise UsageError(
+            f"{option(keyword)} cannot go with {option('for_runtime')}: a drop-in keeps {why}"
+        )
+    more = image, Preprocessing.of(fit, mean, std, order), last_token
     source = Source.of(
-        path, shapes, dtype, fix, cut_at, sum, signature, dims, max_length, state, *pictures
+        path, shapes, dtype, fix, cut_at, sum, signature, dims, max_length, state, *more
     )
     if for_runtime is None:
         try:

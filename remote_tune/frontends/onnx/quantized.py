@@ -17,7 +17,7 @@ from remote_tune.frontends.onnx.convolutions import biased, slides_of, taps_firs
 from remote_tune.frontends.onnx.elementwise import aligned
 from remote_tune.graph.building import DTYPES, GraphBuilder, Unsupported
 from remote_tune.graph.operations import Value
-from remote_tune.graph.operators import integers, products, quantization, reductions, shapes
+from remote_tune.graph.operators import blocks, integers, products, quantization, reductions, shapes
 from remote_tune.graph.operators.shapes import axis_of, replaced
 
 EXACT_BELOW = 1 << 24  # float32 holds every integer up to here
@@ -63,11 +63,38 @@ def dequantize(g: GraphBuilder, call: Call) -> Value:
     x, scale, zero = call[0], call[1], call.optional(2) or g.constant(0, "int32")
     dtype = dtype_of(code) if (code := call.get("output_dtype")) else scale.dtype
     note_scale(call, x, scale, zero)
+    if (weights := _in_blocks(g, call, x, scale, zero, dtype)) is not None:
+        return weights
     step = _spread(g, call, g.cast(scale, "float32"))
     if "float" in x.dtype:
         return g.cast(g.map(operator.mul, g.cast(x, "float32"), step), dtype)
     x, zero = (part if part.dtype in DTYPES else g.cast(part, "int8") for part in (x, zero))
     return g.cast(quantization.dequantize(g, x, step, _spread(g, call, zero)), dtype)
+
+
+def _in_blocks(
+    g: GraphBuilder, call: Call, x: Value, scale: Value, zero: Value, dtype: str
+) -> Value | None:
+    """Keep a matrix packed if it has four bits, or has blocks. Other int8 ones may meet int8."""
+    bits, block = (
+        {"int4": 4, "uint4": 4, "int8": 8, "uint8": 8}.get(x.dtype),
+        call.get("block_size"),
+    )
+    if x.data is None or scale.data is None or zero.data is None or x.rank != 2 or 0 in x.shape:
+        return None
+    if not bits or not (blocks.can_pack(bits, block) if block else bits == 4):
+        return None
+    # Blocks lie along the sum. With none, the axis is that of the columns.
+    axis = axis_of(call.get("axis", 1), 2)
+    is_transposed = axis == 1 if block else axis == 0 and scale.data.size > 1
+    arrays = [
+        y if y.ndim == 2 else y.reshape((-1, 1) if is_transposed else (1, -1))
+        for y in (x.data, scale.data, zero.data)
+    ]
+    integers, scales, zeros = (y if is_transposed else y.T for y in arrays)
+    return blocks.as_floats(
+        g, blocks.from_integers(g, integers, scales, zeros, bits, block or 0), is_transposed, dtype
+    )
 
 
 def scale_by_range(g: GraphBuilder, x: Value, keep_axes: bool = False) -> tuple[Value, Value]:

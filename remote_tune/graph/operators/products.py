@@ -23,7 +23,7 @@ from remote_tune.graph.building import (
 )
 from remote_tune.graph.layers import TunedLayer
 from remote_tune.graph.operations import Value
-from remote_tune.graph.operators import shapes, windows
+from remote_tune.graph.operators import blocks, shapes, windows
 from remote_tune.graph.operators.counts import counted
 from remote_tune.graph.operators.integers import Factors
 from remote_tune.graph.operators.reductions import widened
@@ -38,6 +38,9 @@ def matmul(g: GraphBuilder, a: Value, b: Value) -> Value:
     problem = f"{a.dtype} {a.shape} and {b.dtype} {b.shape} cannot be multiplied"
     if min(a.rank, b.rank) < 1 or a.dtype != b.dtype:
         raise Unsupported(problem)
+    if b in g.blocked and not g.blocked[b][1]:
+        return g.cast(blocks.multiply(g, a, g.blocked[b][0]), a.dtype)
+    a, b = (blocks.as_constant(g, x) if x in g.blocked else x for x in (a, b))
     depth = same_size(a.shape[-1], b.shape[axis := max(b.rank - 2, 0)], problem)
     a, b = (
         counted(g, a, (*a.shape[:-1], depth)),

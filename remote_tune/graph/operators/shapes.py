@@ -100,7 +100,10 @@ def transpose(g: GraphBuilder, x: Value, order: Sequence[int]) -> Value:
     if x.data is not None:
         return g.constant(x.data.transpose(order))
     shape = [x.shape[axis] for axis in order]
-    return g.compute(shape, lambda *i: x.at(*(i[order.index(axis)] for axis in range(x.rank))))
+    moved = g.compute(shape, lambda *i: x.at(*(i[order.index(axis)] for axis in range(x.rank))))
+    if x in g.blocked and moved is not x:
+        g.blocked[moved] = g.blocked[x][0], not g.blocked[x][1]
+    return moved
 
 
 def unsqueeze(g: GraphBuilder, x: Value, *axes: int) -> Value:
@@ -220,7 +223,11 @@ def concatenate(g: GraphBuilder, parts: Sequence[Value], axis: int) -> Value:
             result = constant(select(apply("lt", i[axis], end), value, result), value.dtype)
         return result
 
-    return g.compute(replaced(shape, axis, starts[-1]), joined, parts[0].dtype)
+    whole = g.compute(replaced(shape, axis, starts[-1]), joined, parts[0].dtype)
+    if len(parts) == 2 and parts[0] in g.given and isinstance(starts[1], Size) and whole.rank > 2:
+        g.grown[whole], g.appended[whole] = parts[0], (parts[1], axis)
+        g.steps.add(parts[1].shape[axis])
+    return whole
 
 
 def pad(

@@ -16,6 +16,8 @@ from remote_tune.expressions.nodes import COMPARISONS, Expr, Node, apply, consta
 from remote_tune.graph.graph import Graph
 from remote_tune.graph.layers import Layer, TunedLayer
 from remote_tune.graph.operations import Compute, Value
+from remote_tune.workloads.blocks import BlockMatmul
+from remote_tune.workloads.cached_attention import CachedAttention
 
 ROUNDINGS = ("rint", "round", "floor", "ceil", "trunc")
 ARITHMETIC = ("add", "sub", "mul", "div")
@@ -48,6 +50,8 @@ def mark_exact(graph: Graph) -> Graph:
 def _blurs(layer: Layer) -> bool:
     if not isinstance(layer, TunedLayer) or not is_float(layer.output.dtype):
         return False
+    if isinstance(layer.workload, BlockMatmul | CachedAttention):
+        return True
     weights = layer.operands.get("weight", layer.operands.get("b"))
     return weights is not None and weights.data is not None and not layer.has_integer_weights
 

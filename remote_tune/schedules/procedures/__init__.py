@@ -7,6 +7,7 @@ from remote_tune.compiler.tensor import Tensor
 from remote_tune.graph import procedures
 from remote_tune.schedules.limits import Limits
 from remote_tune.schedules.procedures import (
+    append,
     compaction,
     cumulative,
     frames,
@@ -18,6 +19,7 @@ from remote_tune.schedules.procedures import (
 
 # Each takes a builder, limits, its algorithm, and the inputs and then the outputs.
 EMITTERS: dict[type, Callable[..., None]] = {
+    procedures.Append: append.emit,
     procedures.Compaction: compaction.emit,
     procedures.Cumulative: cumulative.emit,
     procedures.FrameConversion: frames.emit,

@@ -26,6 +26,8 @@ from remote_tune.records.store import Records
 from remote_tune.schedules.candidates import Candidate, Candidates, Packing
 from remote_tune.schedules.limits import Target
 from remote_tune.workloads.base import Workload
+from remote_tune.workloads.conv2d import Conv2d
+from remote_tune.workloads.matmul import Matmul
 from remote_tune.workloads.parsing import parse_operator
 
 KEY_LENGTH = 16  # before 0.3.0 a key had 12 digits, and no later release can compute it
@@ -50,6 +52,7 @@ def model_key(model: Model) -> str:
     fixed = [x.item() for x in imported.fixed.values() if x.size == 1 and x.dtype.kind != "f"]
     ends = [x.shape for x in imported.inputs.values()], list(imported.outputs)
     facts: list[object] = [imported.architecture, ends, fixed, model.is_halved, model.sum]
+    facts += [imported.last_token] if imported.last_token else []
     if imported.graph.sizes.limits:
         facts += [model.highs, imported.graph.max_length]
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:KEY_LENGTH]
@@ -79,7 +82,9 @@ def shared_packings(entry: Model, target: Target) -> dict[Workload, Packing]:
 
 
 def _weights(model: Model) -> Iterator[tuple[str, Workload]]:
-    for layer in (x for x in model.layers if isinstance(x, TunedLayer)):
+    """Yield the weights that a schedule packs. Those in blocks have one packing anyway."""
+    tuned = (x for x in model.layers if isinstance(x, TunedLayer))
+    for layer in (x for x in tuned if isinstance(x.workload, Conv2d | Matmul)):
         for x in layer.operands.values():
             if x.data is not None and x.data.nbytes >= MIN_SHARED_BYTES:
                 yield x.name, layer.workload

@@ -1,0 +1,1 @@
+"""Kernels for matrix products whose weights are quantised in blocks."""

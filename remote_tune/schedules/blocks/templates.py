@@ -1,0 +1,249 @@
+"""Products with block-quantised weights: in register tiles, or on a GPU in cooperating groups."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from remote_tune.compiler.builder import ProgramBuilder
+from remote_tune.compiler.kernel import KernelWriter
+from remote_tune.expressions.nodes import Expr
+from remote_tune.schedules import bounds, gpu_cost
+from remote_tune.schedules.blocks import costs
+from remote_tune.schedules.blocks.dots import Dot, dot_for
+from remote_tune.schedules.blocks.rows import Rows, in_whole_blocks, live_rows, round_block
+from remote_tune.schedules.blocks.tile import BlockTile, Weights
+from remote_tune.schedules.bounds import ceil_div
+from remote_tune.schedules.contraction import panel_cases
+from remote_tune.schedules.contraction.tiled import add_prior
+from remote_tune.schedules.epilogue import Epilogue
+from remote_tune.schedules.limits import Limits
+from remote_tune.schedules.template import Template, Tensors
+from remote_tune.search.space import Config, Space
+from remote_tune.workloads.base import Workload
+from remote_tune.workloads.blocks import PANEL, BlockMatmul
+
+MOST_GROUP_ROWS = 8  # with more, sharing the weights among rows gains more than a full GPU does
+ROUNDING_OPERATIONS = 8  # for an element
+
+
+def _dot(workload: BlockMatmul, limits: Limits, rows: int) -> Dot | None:
+    return dot_for(limits, rows) if workload.activations == "int8" else None
+
+
+def _cpu_lanes(workload: BlockMatmul, limits: Limits) -> int:
+    return dot.lanes if (dot := _dot(workload, limits, 1)) else limits.lanes
+
+
+def _row_lanes(limits: Limits) -> int:
+    return 1 if limits.arch == "x86_64" else 4
+
+
+def _instruction(workload: BlockMatmul, limits: Limits, rows: int) -> str:
+    return dot.name if (dot := _dot(workload, limits, rows)) else "floats"
+
+
+def _store(
+    k: KernelWriter, epilogue: Epilogue, row: Expr, column: Expr, value: Expr, valid: int
+) -> None:
+    value = value + epilogue.initial(k, column, value.lanes, valid, 1)
+    epilogue.store(k, row * epilogue.target.shape[-1] + column, value, valid, column)
+
+
+class BlockTiles(Template):
+    name = "blocks"
+
+    def applies(self, workload: Workload, limits: Limits) -> bool:
+        return isinstance(workload, BlockMatmul)
+
+    def space(self, workload: BlockMatmul, limits: Limits) -> Space:
+        (_, columns), rows, space = workload.b, workload.rows, Space()
+        lanes, padded = (
+            _cpu_lanes(workload, limits) if limits.cpu else 1,
+            columns + -columns % PANEL,
+        )
+        space.knob("tile_rows", [1, 2, 3, 4, 6, 8])
+        space.knob("tile_columns", [n * lanes for n in (1, 2, 4) if padded % (n * lanes) == 0])
+        bounds.bound_tiles(space, limits, {"tile_rows": rows, "tile_columns": padded})
+        if limits.cpu:
+            space.knob("unpack", [0, 1] if rows > 1 else [0])
+            space.knob("prefetch", [0, 1])
+        bounds.add_groups(
+            space,
+            limits,
+            lambda tile_columns: ceil_div(columns, tile_columns),
+            lambda tile_rows: ceil_div(rows, tile_rows),
+        )
+        x, dots = space.columns, [_dot(workload, limits, n) for n in (2, 1)]
+        if limits.cpu:
+            even, odd = (costs.cpu_cycles(x, workload, limits, dot, lanes) for dot in dots)
+            x["cycles"] = np.where(x["tile_rows"] % 2, odd, even)
+        else:
+            x["cycles"] = costs.tile_cycles(x, workload, limits, dots[0])
+        add_prior(
+            space, workload, limits, gpu_cost.launch(limits) * (workload.activations == "int8")
+        )
+        return space
+
+    def describe(self, workload: BlockMatmul, limits: Limits, config: Config) -> str:
+        rows, columns = config["tile_rows"], config["tile_columns"]
+        words = (
+            f"tiles of {rows} rows x {columns} columns, by {_instruction(workload, limits, rows)}"
+        )
+        words += "; each panel is unpacked once" if config.get("unpack") else ""
+        return (
+            words
+            + ("; prefetched" if config.get("prefetch") else "")
+            + bounds.describe_group(config)
+        )
+
+    def emit(
+        self,
+        builder: ProgramBuilder,
+        workload: BlockMatmul,
+        limits: Limits,
+        config: Config,
+        tensors: Tensors,
+    ) -> None:
+        height, width, (depth, columns) = config["tile_rows"], config["tile_columns"], workload.b
+        dot, blocks = _dot(workload, limits, height), workload.format.blocks(depth)
+        rows, live = (
+            self._rows(builder, workload, limits, tensors, dot),
+            live_rows(tensors["output"]),
+        )
+        epilogue, lanes = (
+            Epilogue.of(workload, limits, tensors),
+            _cpu_lanes(workload, limits) if limits.cpu else width,
+        )
+        counts, is_gpu = [ceil_div(columns, width), ceil_div(live, height)], not limits.cpu
+        with builder.kernel(self.name, "float32", workload.flops) as k:
+            for panel, *own in k.grid(*counts[: 1 + is_gpu], group=bounds.group_of(config)):
+                terms = panel * width, width // lanes, lanes, bool(config.get("prefetch"))
+                weights = Weights(k, workload, tensors, dot, *terms)
+                if config.get("unpack"):
+                    size = blocks * weights.steps * weights.operands * width
+                    weights.unpack_into(memory := k.private("panel", size, rows.values.dtype))
+                    weights = replace(weights, unpacked=memory)
+                for number in own or k.range(counts[1]):
+                    first = k.min(number * height, workload.rows - height)  # the last moves back
+                    starts = [(first + n) * blocks for n in range(height)]
+                    tile = BlockTile(weights, rows, starts, _row_lanes(limits))
+                    for block in k.range(blocks):
+                        tile.add_block(block)
+                    for valid in panel_cases(k, panel * width, width, columns):
+                        for n, registers in enumerate(tile.sums):
+                            with k.when(
+                                not is_gpu
+                                or n >= -workload.rows % height
+                                or number < workload.rows // height
+                            ):
+                                for start in range(0, valid, lanes):
+                                    value, count = (
+                                        registers[start // lanes].value,
+                                        min(lanes, valid - start),
+                                    )
+                                    _store(
+                                        k, epilogue, first + n, panel * width + start, value, count
+                                    )
+
+    def _rows(
+        self,
+        builder: ProgramBuilder,
+        workload: BlockMatmul,
+        limits: Limits,
+        tensors: Tensors,
+        dot: Dot | None,
+    ) -> Rows:
+        a, it = in_whole_blocks(builder, limits, workload, tensors["a"]), workload.format
+        if workload.activations != "int8":
+            return Rows(a)
+        blocks = it.blocks(workload.depth)
+        rows = Rows.allocated(builder.scratch, it, workload.rows * blocks, dot)
+        with builder.kernel("round", "float32", ROUNDING_OPERATIONS * a.size) as k:
+            for (number,) in k.grid(live_rows(tensors["output"]) * blocks):
+                round_block(k, limits, it, dot, (a, number), (rows, number))
+        return rows
+
+
+class BlockGroups(Template):
+    """For a token: a work-group takes some columns of one row, and its items share their sums.
+
+    Each group rounds the row for itself, which costs less than a launch.
+    """
+
+    name = "block_groups"
+
+    def applies(self, workload: Workload, limits: Limits) -> bool:
+        is_short = isinstance(workload, BlockMatmul) and workload.rows <= MOST_GROUP_ROWS
+        return is_short and limits.backend.is_gpu
+
+    def space(self, workload: BlockMatmul, limits: Limits) -> Space:
+        (depth, columns), it, space = workload.b, workload.format, Space()
+        blocks, dot = it.blocks(depth), _dot(workload, limits, 1)
+        space.knob("tile_columns", [1, 2, 4])
+        bounds.bound_tiles(space, limits, {"tile_columns": PANEL})
+        panels = ceil_div(columns, PANEL)
+        space.knob("group_columns", [PANEL * n for n in bounds.divisors(panels, 16)])
+        space.knob(
+            "splits", {*bounds.divisors(blocks, 32), *(n for n in (2, 4, 8, 16) if n < blocks)}
+        )
+        rounded = (
+            blocks * (it.block + 8 if dot else 4 * it.block) * (workload.activations == "int8")
+        )
+        space.bound(
+            "local memory fits",
+            "the rounded row and the partial sums wait there",
+            lambda group_columns, splits: (
+                rounded + 4 * group_columns * splits <= limits.backend.local_memory_bytes
+            ),
+        )
+        bounds.add_cooperating_groups(space, limits)
+        space.columns["groups"] = workload.rows * ceil_div(columns, space.columns["group_columns"])
+        space.columns["cycles"] = costs.group_cycles(space.columns, workload, limits, dot)
+        add_prior(space, workload, limits)
+        return space
+
+    def describe(self, workload: BlockMatmul, limits: Limits, config: Config) -> str:
+        return (
+            f"a work-group of {config['group_x']} takes {config['group_columns']} columns, "
+            f"{config['tile_columns']} at a time, by {_instruction(workload, limits, 1)}; each sum "
+            f"is in {config['splits']} part(s)"
+        )
+
+    def emit(
+        self,
+        builder: ProgramBuilder,
+        workload: BlockMatmul,
+        limits: Limits,
+        config: Config,
+        tensors: Tensors,
+    ) -> None:
+        lanes, width, splits = (config[x] for x in ("tile_columns", "group_columns", "splits"))
+        (depth, columns), it, dot = workload.b, workload.format, _dot(workload, limits, 1)
+        a, blocks = in_whole_blocks(builder, limits, workload, tensors["a"]), it.blocks(depth)
+        epilogue, counts = Epilogue.of(workload, limits, tensors), (splits, width // lanes)
+        with builder.group_kernel(self.name, "float32", workload.flops) as k:
+            parts, live = k.local("parts", splits * width), live_rows(tensors["output"])
+            for group, row in k.groups(config["group_x"], ceil_div(columns, width), live):
+                rows, start = Rows(a), row * blocks
+                if workload.activations == "int8":
+                    rows, start = Rows.allocated(k.local, it, blocks, dot), 0
+                    for block in k.shared(blocks):
+                        round_block(k, limits, it, dot, (a, row * blocks + block), (rows, block))
+                    k.barrier()
+                for item in k.shared(splits * width // lanes):
+                    split, vector = k.unravel(item, counts)
+                    weights = Weights(
+                        k, workload, tensors, dot, group * width + vector * lanes, 1, lanes
+                    )
+                    tile = BlockTile(weights, rows, [start], _row_lanes(limits))
+                    for n in k.range(ceil_div(blocks - split, splits)):
+                        tile.add_block(n * splits + split)
+                    k.store(parts, split * width + vector * lanes, tile.sums[0][0].value)
+                k.barrier()
+                for column in k.shared(k.min(width, columns - group * width)):
+                    (total,) = k.zeros(1, 1)
+                    for split in k.range(splits):
+                        k.assign(total, total.value + k.load(parts, split * width + column))
+                    _store(
+                        k, epilogue, row, k.min(group * width + column, columns - 1), total.value, 1
+                    )
