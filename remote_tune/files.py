@@ -8,13 +8,13 @@ import shutil
 import stat
 import tempfile
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from pathlib import Path
 
 from remote_tune.errors import Error, UsageError
 
-Content = bytes | memoryview
+Content = bytes | memoryview | Iterator[memoryview]
 
 MAX_FILE_BYTES = 1 << 20
 MIN_SCRATCH_BYTES = 1 << 20
@@ -81,7 +81,8 @@ def write_together(files: Mapping[Path, Content], mode: int = 0o666) -> None:
         for path, content in files.items():
             with _naming(path):
                 if _is_stream(path):
-                    path.write_bytes(content)
+                    with path.open("wb") as stream:
+                        stream.writelines(_parts(content))
                     continue
                 drafts[path] = path.resolve().with_name(f".{uuid.uuid4().hex}.part")
                 _check_replaceable(path)
@@ -168,7 +169,11 @@ def _draft(draft: Path, path: Path, content: Content, mode: int) -> None:
     with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
         if path.exists():
             os.fchmod(file.fileno(), stat.S_IMODE(path.stat().st_mode))
-        file.write(content)
+        file.writelines(_parts(content))
+
+
+def _parts(content: Content) -> Iterable[bytes | memoryview]:
+    return content if isinstance(content, Iterator) else [content]
 
 
 @contextlib.contextmanager

@@ -18,8 +18,16 @@ class File:
     def __init__(self, path: Path, _subgraph: int) -> None:
         self._path = path
         # The last of each is kept, so that whatever it holds from one run shows in the next.
-        self._whole = lru_cache(maxsize=1)(_session)
-        self._part = lru_cache(maxsize=1)(_session)
+        self._whole = lru_cache(maxsize=1)(self._session)
+        self._part = lru_cache(maxsize=1)(self._session)
+
+    def _session(self, model: str | bytes, level: str) -> Any:
+        return _session(model, level, self._must_pack)
+
+    @cached_property
+    def _must_pack(self) -> bool:
+        """A session runs too few times to gain by it. But MatMulNBits rounds only if it packs."""
+        return b"MatMulNBits" in self._path.read_bytes()
 
     @cached_property
     def _model(self) -> Any:
@@ -140,14 +148,14 @@ def _tensors(graph: Any) -> Iterator[Any]:
         yield from (tensor for inner in _subgraphs(node) for tensor in _tensors(inner))
 
 
-def _session(model: str | bytes, level: str) -> Any:
+def _session(model: str | bytes, level: str, packs: bool) -> Any:
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
     options.intra_op_num_threads = 1
     # This keeps int8 sums from saturating. Its rewrite breaks some QDQ files, but those still
     # open with no optimisation, which sums them in floats.
     options.add_session_config_entry("session.x64quantprecision", "1")
-    options.add_session_config_entry("session.disable_prepacking", "1")  # it runs only a few times
+    options.add_session_config_entry("session.disable_prepacking", "0" if packs else "1")
     return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
 

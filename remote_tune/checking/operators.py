@@ -117,7 +117,10 @@ class OperatorCheck:
                 continue
 
             fault = _first_fault(ours, theirs, allowance)
-            if fault and case.extra:  # a long recurrence, say, may be chaotic in this range
+            # A long recurrence may be chaotic in an extra range, and a rounded input may be a tie.
+            if fault and (
+                case.extra or (last.kind in kinds.MAY_QUANTIZE and self._model.quantized)
+            ):
                 fault = _first_fault(ours, theirs, allowance, scatter(run, inputs, theirs, {}))
             if not fault:
                 self.agreed.update(every)

@@ -16,7 +16,9 @@ from remote_tune.compiler.opencl.groups import GroupWriter
 from remote_tune.compiler.tensor import TEXEL, Tensor
 from remote_tune.devices.device import Device
 from remote_tune.expressions.arrays import Array
+from remote_tune.expressions.nodes import Expr
 from remote_tune.program.program import Buffer, Launch, Program, Role, Storage
+from remote_tune.spilling import spilled
 
 T = TypeVar("T")
 
@@ -30,6 +32,7 @@ class ProgramBuilder:
         self.device, self.threads, self._stages = device, threads, stages
         self.backend = backend_of(device)
         self.label = ""  # given to the launches that follow
+        self.guard: Expr = True  # unless it holds in a run, they do nothing
         self._known: dict[str, Array] = {}
         self._buffers: dict[str, Buffer] = {}
         self._kernels: dict[str, Printed] = {}
@@ -48,7 +51,7 @@ class ProgramBuilder:
     def constant(self, hint: str, values: Array) -> Tensor:
         """Add a constant, which goes into the Program only if a launch reads it."""
         name = f"%{hint}.{len(self._buffers)}"
-        self._known[name] = values
+        self._known[name] = spilled(values)
         return self.declare(Buffer(name, values.dtype.name, values.shape, Role.CONSTANT), hint)
 
     def image(
@@ -76,7 +79,9 @@ class ProgramBuilder:
     def contents(self) -> dict[str, Array]:
         """The values of the constants that the launches read."""
         names = dict.fromkeys(name for launch in self._launches for name in launch.args)
-        return {n: np.asarray(self._known[n], order="C") for n in names if n in self._known}
+        return {
+            n: spilled(np.asarray(self._known[n], order="C")) for n in names if n in self._known
+        }
 
     @contextlib.contextmanager
     def kernel(
@@ -84,13 +89,17 @@ class ProgramBuilder:
     ) -> Iterator[KernelWriter]:
         """Write and launch a kernel. By its rough `operations`, a long launch is sliced."""
         threads = self.threads if operations >= MIN_SHARED_OPERATIONS else 1
-        yield (writer := self.backend.writer(dtype, threads))
+        writer = self.backend.writer(dtype, threads)
+        writer.guard = setup or self.guard
+        yield writer
         self.add(self.backend.printer(writer.ir(), stem, operations), setup)
 
     @contextlib.contextmanager
     def group_kernel(self, stem: str, dtype: str, operations: int) -> Iterator[GroupWriter]:
         """Write and launch a kernel whose work-groups cooperate, on a back end that has them."""
-        yield (writer := GroupWriter(dtype, 1))
+        writer = GroupWriter(dtype, 1)
+        writer.guard = self.guard
+        yield writer
         self.add(self.backend.printer(writer.ir(), stem, operations))
 
     def stage(self, name: str, emit: Callable[[], T]) -> T:

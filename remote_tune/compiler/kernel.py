@@ -40,6 +40,7 @@ class KernelWriter(ABC):
 
     def __init__(self, dtype: str, threads: int) -> None:
         self.dtype, self.threads = dtype, threads
+        self.guard: Expr = True  # unless it holds, the grid is empty
         self._group: tuple[int, ...] = ()
         self._parameters: dict[str, Tensor] = {}
         self._private: dict[str, Tensor] = {}

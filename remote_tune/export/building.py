@@ -29,7 +29,7 @@ _Part = tuple[Contents, int, int, tuple[str, ...]]
 
 @dataclass(frozen=True)
 class Built:
-    library: bytes
+    library: list[tables.Bytes]  # its file, in parts
     parts: tuple[Contents, ...]
     sha256: str
     tuned: int

@@ -32,6 +32,7 @@ from remote_tune.lowering.arithmetic import notes_on
 from remote_tune.runtime import toolchain
 from remote_tune.runtime.platforms import ARCHITECTURES, LINUX, Platform
 from remote_tune.schedules.limits import Target
+from remote_tune.spilling import pieces
 from remote_tune.workloads.base import Workload
 
 # Names whose functions or files would clash with libc's, or with the example's.
@@ -134,7 +135,7 @@ def export_library(
     )
     files = {} if stayed else _plain_files(name, prefix, built.parts[0])
     files |= {f"{name}.onnx": built.onnx} if built.onnx else {}
-    write_export(folder, name, prefix, files | {f"lib{name}.so": built.library})
+    write_export(folder, name, prefix, {**files, f"lib{name}.so": pieces(built.library)})
     what = folder, name, target, platform.arch, built.sha256, built.tuned, built.tunable, prefix
     runtime = workload.runtime.key if isinstance(workload, DropIn) else ""
     return Exported(

@@ -10,6 +10,7 @@ from typing import Any
 from remote_tune.export.folder import MANIFEST, SOURCE, prepare_files, write_export
 from remote_tune.export.ownership import UNSTAMPED, stamped, stamped_c
 from remote_tune.program.program import Program
+from remote_tune.spilling import pieces
 
 FORMAT = 1  # fields may be added within a format
 
@@ -37,7 +38,7 @@ def manifest(program: Program, constants: Mapping[str, bytes | memoryview] = {})
     ]
     content = json.dumps([buffers, launches, program.source]).encode() + program.library
     digest = hashlib.sha256(content)
-    for values in constants.values():
+    for values in pieces(constants.values()):
         digest.update(values)
     optional = {
         "needs": program.needs,

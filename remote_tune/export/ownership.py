@@ -6,6 +6,7 @@ beside it: an export that is killed between two of them leaves a folder that the
 
 import hashlib
 import json
+import mmap
 import re
 from pathlib import Path
 
@@ -65,9 +66,10 @@ def is_exported(path: Path, name: str) -> bool:
     try:
         if not path.is_file():
             return False
-        content = path.read_bytes()
         if path.suffix == ".so":
-            return content.startswith(b"\x7fELF") and LIBRARY_MARK in content
+            with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+                return data[:4] == b"\x7fELF" and data.find(LIBRARY_MARK) >= 0
+        content = path.read_bytes()
         if stamps := list(STAMP.finditer(content)):
             start, end = stamps[-1].span(1)
             return _digest(content[:start] + b"0" * 64 + content[end:]).encode() == stamps[-1][1]

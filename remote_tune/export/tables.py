@@ -1,15 +1,17 @@
 """An export's own C: what is built into it, and its functions under its name."""
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
+from remote_tune import spilling
 from remote_tune.export import texts
 from remote_tune.files import scratch_folder
 from remote_tune.images.preprocessing import ImageInput
 from remote_tune.program.program import Buffer, Program
 from remote_tune.program.sizes import min_shape
-from remote_tune.runtime import builds, toolchain
+from remote_tune.runtime import builds, segments, toolchain
 from remote_tune.runtime.encoding import Settings, Writer, put_program, put_settings, put_shapes
 from remote_tune.runtime.platforms import Platform
 
@@ -128,13 +130,17 @@ class DropInTables:
 
 def link(
     name: str, platform: Platform, parts: Sequence[Contents], drop_in: DropInTables | None = None
-) -> bytes:
+) -> list[Bytes]:
+    """The library's file, in parts."""
+    nbytes = sum(len(x) for part in parts for x in part.constants.values())
+    tail = _Tail() if nbytes >= spilling.LARGE_BYTES and platform.arch != "armv7" else None
     is_whole = not drop_in or drop_in.is_whole
     functions = {f"{name}_{x}": y for x, y in FUNCTIONS.items() if is_whole or x in SETTINGS}
     functions |= ENTRY_POINTS[drop_in.runtime] if drop_in else {}
     with scratch_folder() as folder:
         with (folder / "data.bin").open("wb") as data:
-            lines = [line for n, part in enumerate(parts) for line in _contents(n, part, data)]
+            lines = [*tail.DECLARATION] if tail else []
+            lines += [x for n, part in enumerate(parts) for x in _contents(n, part, data, tail)]
             lines += _drop_in(name, drop_in, parts, data) if drop_in else []
         lines += _descriptions(parts[0]) if is_whole else []
         (folder / "tables.c").write_text(_source(lines, functions), "ascii")
@@ -146,9 +152,28 @@ def link(
             platform, ["core", "instance", *([drop_in.runtime] if drop_in else [])]
         )
         objects = [*own, *dict.fromkeys(x for part in parts for x in part.objects)]
-        return toolchain.link_library(
-            platform, objects, folder / "out.o", f"lib{name}.so", list(functions), bool(drop_in)
-        )
+        terms = f"lib{name}.so", list(functions), bool(drop_in), segments.SCRIPT if tail else ""
+        library = toolchain.link_library(platform, objects, folder / "out.o", *terms)
+    return [segments.followed_by(library, tail.nbytes), *tail.parts] if tail else [library]
+
+
+class _Tail:
+    """Constants that follow the linked library in its file."""
+
+    DECLARATION = (
+        rf'__asm__(".pushsection {segments.SECTION},\"a\"\nweights_: .byte 0\n.popsection");',
+        'extern const unsigned char weights_[] __attribute__((visibility("hidden")));',
+    )
+
+    def __init__(self) -> None:
+        self.parts: list[Bytes] = []
+        self.nbytes = 0
+
+    def stored(self, values: Bytes) -> str:
+        padding = bytes(-self.nbytes % ALIGNMENT)
+        self.parts += [padding, values]
+        self.nbytes += len(padding) + len(values)
+        return f"weights_ + {self.nbytes - len(values)}"
 
 
 def _source(tables: Sequence[str], functions: Mapping[str, tuple[str, str, str]]) -> str:
@@ -179,13 +204,14 @@ def _list(items: Iterable[object]) -> str:
     return f"{{{', '.join([*map(str, items), '0'])}}}"
 
 
-def _contents(number: int, contents: Contents, data: BinaryIO) -> list[str]:
+def _contents(number: int, contents: Contents, data: BinaryIO, tail: _Tail | None) -> list[str]:
     program, encoded = contents.program, Writer()
     put_settings(encoded, contents.settings)
     put_program(encoded, program, contents.settings)
     put_shapes(encoded, program, contents.tensors)
     start = _stored(data, encoded.data)
-    addresses = {name: _stored(data, values) for name, values in contents.constants.items()}
+    store = tail.stored if tail else functools.partial(_stored, data)
+    addresses = {name: store(values) for name, values in contents.constants.items()}
     on_cpu = contents.settings.device.cpu is not None
     backend = "cpu_backend" if on_cpu else "opencl_backend"
     entries = [f"__tvm_ffi_{kernel.name}" for kernel in program.kernels if on_cpu]

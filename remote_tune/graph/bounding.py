@@ -29,6 +29,7 @@ class Bounding:
 
     def __init__(self, sizes: Sizes, highs: Mapping[Value, int]) -> None:
         self._caps = sizes.caps
+        self._within: dict[Expr, int] = {}  # coordinates that were kept under a cap, with that
         self._sizes = Sizes(sizes.require)
         self._leaves: dict[Node, Node] = {}
         self._values: dict[Value, Value] = {}
@@ -95,7 +96,12 @@ class Bounding:
     def _body(self, formula: Formula, coordinates: tuple[Expr, ...]) -> Node:
         def rule(node: Node) -> Expr:
             if node.op == "read":
-                return read(self.value(node.value), node.args)
+                x, axes = self.value(node.value), enumerate(node.value.shape)
+                capped = {axis for axis, n in axes if n in self._caps}  # a failing run may pass it
+                lasts = {apply("min", node.args[n], x.shape[n] - 1): n for n in capped}
+                self._within |= {last: x.shape[n] for last, n in lasts.items()}
+                places = dict(enumerate(node.args)) | {n: last for last, n in lasts.items()}
+                return read(x, [*places.values()])
             return self._shortened(node) if node.op == "reduce" else self._leaves.get(node, node)
 
         return constant(rewriting.rewrite(formula.at(coordinates), rule), formula.body.dtype)
@@ -104,7 +110,9 @@ class Bounding:
         term, *steps = reduction.args
         new = {step: step for step in steps}
         for step, count in unmasked(reduction.value, term, steps)[1].items():
-            new[step] = variable(step.value, bounds(self._tightened(count))[1])
+            caps = (n for last, n in self._within.items() if last is apply("min", step, n - 1))
+            own = (n for n in caps if apply("min", step, n - 1) in rewriting.walk(term))
+            new[step] = variable(step.value, min([bounds(self._tightened(count))[1], *own]))
         term = constant(rewriting.substitute(term, new), reduction.dtype)
         kept = [step for step in new.values() if isinstance(step, Node)]
         return make("reduce", reduction.dtype, 1, (term, *kept), reduction.value) if kept else term

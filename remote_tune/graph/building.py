@@ -19,6 +19,7 @@ from remote_tune.graph.operations import Compute, Origin, Procedure, Value
 from remote_tune.graph.procedures import Algorithm
 from remote_tune.graph.shape_arithmetic import ShapeArithmetic
 from remote_tune.protocol.messages import MAX_BLOB_BYTES
+from remote_tune.spilling import spilled
 from remote_tune.workloads.blocks import BlockFormat
 
 DTYPES = (
@@ -83,6 +84,7 @@ class GraphBuilder:
         self.appended: dict[Value, tuple[Value, int]] = {}  # if joined: the rest, and the axis
         self.steps = set[Extent]()  # by how much they grow. A decoder's is often 1
         self.full_masks: list[Value] = []  # sums of inputs that must be all ones
+        self.flags: dict[Value, None] = {}  # of the branches that are skipped unless they are taken
         self.assertions: list[str] = []  # the error that a run gives if it breaks each
         self.failed: Value | None = None  # the number of the first that it broke, from 1; else 0
         self.states: list[State] = []
@@ -104,7 +106,7 @@ class GraphBuilder:
         return Value(f"%{next(self._numbers)}", extents, dtype)
 
     def constant(self, data: Any, dtype: str | None = None) -> Value:
-        array = np.asarray(data, dtype)
+        array = spilled(np.asarray(data, dtype))
         return Value(f"%{next(self._numbers)}", array.shape, array.dtype.name, array)
 
     def compute(

@@ -108,7 +108,8 @@ class Ends:
     @property
     def results(self) -> tuple[Value, ...]:
         """The tensors that no pass may do away with."""
-        return (*self._copies, *self.in_place, *filter(None, [self.status]), *self.scalars)
+        others = *filter(None, [self.status]), *self.scalars, *self._graph.flags
+        return (*self._copies, *self.in_place, *others)
 
     def bounded(self, x: Value) -> Value:
         return self._bounding.value(x)

@@ -109,6 +109,11 @@ class Model:
         return tuple(in_float16(x, self.sum) if self.is_halved else x for x in graph.layers)
 
     @property
+    def weight_bytes(self) -> int:
+        constants = {x for layer in self.layers for x in layer.inputs}
+        return sum(x.data.nbytes for x in constants if x.data is not None)
+
+    @property
     def workloads(self) -> list[BuiltIn]:
         """The workload of each tuned layer of each entry point, repeats included."""
         layers = (layer for entry in self.entries for layer in entry.layers)

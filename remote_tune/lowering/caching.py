@@ -7,6 +7,7 @@ import importlib.metadata
 import pickle
 from pathlib import Path
 
+from remote_tune import spilling
 from remote_tune.cache import cached
 from remote_tune.graph.model import Model
 from remote_tune.lowering.compiling import Choose, Compiled, compile_model
@@ -20,7 +21,8 @@ TOOLS = ("ai-edge-litert", "apache-tvm", "numpy", "onnx", "ziglang")
 def compile_cached(
     model: Model, target: Target, choose: Choose, options: GraphOptions = frozenset()
 ) -> Compiled:
-    if (ingredients := _ingredients(model, target, choose)) is None:
+    is_large = model.weight_bytes >= spilling.LARGE_BYTES
+    if is_large or (ingredients := _ingredients(model, target, choose)) is None:
         return compile_model(model, target, choose, options)
 
     def make() -> bytes:

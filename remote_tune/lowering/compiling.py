@@ -13,6 +13,7 @@ from remote_tune.graph.layers import Layer, TunedLayer
 from remote_tune.graph.model import Model
 from remote_tune.graph.operations import Compute
 from remote_tune.lowering import bands, planes, scalars
+from remote_tune.lowering.branches import guards
 from remote_tune.lowering.chains import find_chains
 from remote_tune.lowering.fast_functions import with_fast_functions
 from remote_tune.lowering.fit import check_bounds_fit
@@ -67,8 +68,7 @@ def compile_model(
             loops.emit(builder, limits, "update", places.formula(update.formula), target_)
     errors = tuple(model.imported.graph.assertions)
     program = replace(share_buffers(builder.program()), errors=errors, dimensions=model.dimensions)
-    if model.imported.graph.sizes.limits:
-        check_bounds_fit(model, program.buffers, target)
+    check_bounds_fit(model, program.buffers, target)
     return Compiled(program, builder.objects, builder.contents(), tuple(layers), tuple(schedules))
 
 
@@ -90,13 +90,17 @@ class _Lowering:
         found = find_chains(self._model, self.places, self._target.threads) if keys else ()
         chains = {layer: x for x in found if x.key in keys for layer in x.layers}
         labels = {layer: str(number) for number, layer in enumerate(self.layers)}
+        flags = guards(self._model.layers, self._model.ends.results, self.places.flags)
         for layer, label in labels.items():
+            is_guarded = layer in flags and layer not in chains
+            self.builder.guard = self.places.is_set(flags[layer]) if is_guarded else True
             self.builder.label, self.builder.threads = label, self._target.threads
             if (chain := chains.get(layer)) is None:
                 self._emit(layer)
             elif layer is chain.layers[0]:
                 stages = [self._stage(x, labels[x]) for x in chain.layers]
                 bands.emit(self.builder, self.limits, chain, stages)
+        self.builder.guard = True
         kinds: dict[Layer, str] = {
             x: "tuned" if is_tuned else "default" for x, (_, is_tuned) in self._choices.items()
         }

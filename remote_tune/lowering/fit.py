@@ -18,6 +18,11 @@ def check_bounds_fit(model: Model, buffers: Iterable[Buffer], target: Target) ->
     """Raise Error if a model's tensors, laid out for its bounds, are more than a device holds."""
     device, sizes = target.device, [buffer.nbytes + GUARDS_BYTES for buffer in buffers]
     room = int(device.memory_bytes * MEMORY_SHARE)
+    if model.weight_bytes > room and not model.is_halved:
+        raise Error(
+            f"{model} has {model.weight_bytes >> 20} MiB of weights, and {device.name} allows "
+            f"{room >> 20} MiB: use a smaller model, or one with fewer bits"
+        )
     for what, size, most in (
         ("its tensors", sum(sizes), room),
         ("a tensor", max(sizes, default=0), device.max_buffer_bytes),

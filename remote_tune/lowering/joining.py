@@ -9,6 +9,7 @@ from remote_tune.lowering.compiling import Compiled
 from remote_tune.program.memory import share_buffers
 from remote_tune.program.program import Buffer, Entry, Launch, Layout, Role
 from remote_tune.schedules.limits import Target
+from remote_tune.spilling import pieces
 
 
 def joined(entries: Sequence[Compiled], target: Target) -> Compiled:
@@ -50,7 +51,8 @@ def _joint_name(buffer: Buffer, number: int, entry: Compiled) -> str:
     if buffer.role is not Role.CONSTANT:
         return buffer.name
     digest = hashlib.sha256(repr((buffer.dtype, buffer.shape, buffer.storage)).encode())
-    digest.update(entry.constants[buffer.name].reshape(-1).view("u1").data)
+    for piece in pieces([entry.constants[buffer.name].reshape(-1).view("u1").data]):
+        digest.update(piece)
     return f"%{digest.hexdigest()[:32]}"
 
 

@@ -42,7 +42,8 @@ class Placement:
         self._tensors |= {x: self._tensors[state] for x, state in model.ends.in_place.items()}
         self.written: dict[Layer, list[Box]] = {}  # the parts of a formula that are already there
         computes = [layer for layer in model.layers if isinstance(layer, Compute)]
-        for scalar in (x for x in model.ends.scalars if x not in self._tensors):
+        self.flags = list(model.imported.graph.flags)
+        for scalar in (x for x in (*model.ends.scalars, *self.flags) if x not in self._tensors):
             self._tensors[scalar] = builder.scratch("size", (), scalar.dtype)
         for value in (x for layer in model.layers for x in layer.outputs):
             self._types[value] = self._stored(value)
@@ -62,6 +63,9 @@ class Placement:
 
     def counts(self, value: Value) -> list[Expr]:
         return [rewriting.rewrite(count, self._placed_size) for count in value.extents]
+
+    def is_set(self, flag: Value) -> Expr:
+        return make("size", INDEX, 1, (), self._tensors[flag].named("size"), 0, 1) > 0
 
     def _placed_size(self, node: Node) -> Node:
         if node.op != "size":

@@ -147,19 +147,14 @@ def _peer_side(
 def _our_side(session: Session, model: Model | DropIn, ran: ModelResult, theirs: _Side) -> _Side:
     """A drop-in runs inside the runtime, as it will in the user's program."""
     built = build_library(model, session)
+    library = b"".join(built.library)
     if isinstance(model, Model):
         keys = {x: FRAME + x if x in model.imported.frames else x for x in model.inputs}
         inputs = _buffers({key: ran.inputs[name] for name, key in keys.items()}, Role.INPUT)
         outputs = (dataclasses.replace(x, sizes=()) for x in model.tensors if x.is_result)
-        return _side(
-            Host(HostKind.EXPORT, "%export"), {"%export": built.library}, [*inputs, *outputs]
-        )
+        return _side(Host(HostKind.EXPORT, "%export"), {"%export": library}, [*inputs, *outputs])
     assert theirs.program.host
-    files = (
-        theirs.files
-        | {"%export": built.library}
-        | ({"%rewritten": built.onnx} if built.onnx else {})
-    )
+    files = theirs.files | {"%export": library} | ({"%rewritten": built.onnx} if built.onnx else {})
     host = dataclasses.replace(
         theirs.program.host, drop_in="%export", model="%rewritten" if built.onnx else "%model"
     )

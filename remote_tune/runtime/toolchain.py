@@ -236,6 +236,7 @@ def link_library(
     soname: str,
     symbols: Sequence[str],
     stays_loaded: bool = False,
+    script: str = "",
 ) -> bytes:
     """A library for a user's program, which shows only these symbols.
 
@@ -246,6 +247,8 @@ def link_library(
     files["symbols"] = f"{{ global: {'; '.join(symbols)}; local: *; }};".encode()
     options: tuple[str, ...] = ("-shared", "--version-script=symbols", "-soname", soname)
     options += ("-z", "nodelete") if stays_loaded else ()
+    if script:
+        files["script"], options = script.encode(), (*options, "--script=script")
     if platform.os == ANDROID:
         return _link_for_android(platform, files, inputs, "-s", *options)
     return _link_for_linux(platform, files, inputs, *options, "-z", "defs")

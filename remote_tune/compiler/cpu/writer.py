@@ -24,8 +24,9 @@ class CpuWriter(KernelWriter):
         shared = extents[split:][::-1]
         for task in self._tasks(math.prod(shared)):
             outer = self.unravel(task, shared)
-            for inner in self.nest(extents[:split][::-1]):
-                yield [*outer, *inner][::-1]
+            with self.when(self.guard):
+                for inner in self.nest(extents[:split][::-1]):
+                    yield [*outer, *inner][::-1]
 
     def grids(
         self, shapes: Sequence[Sequence[Expr]], group: Sequence[int] | None = None

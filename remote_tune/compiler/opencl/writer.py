@@ -15,7 +15,7 @@ class OpenCLWriter(KernelWriter):
         most = [max(extent, 1) for extent in upper(extents)]
         indices = [variable(name, extent) for name, extent in zip("xyz", most, strict=False)]
         self._work_items = tuple(zip(indices, most, strict=True))
-        with self.when(is_inside(indices, extents)):
+        with self.when(self.all(self.guard, is_inside(indices, extents))):
             yield indices
 
     def grids(

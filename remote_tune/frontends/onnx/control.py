@@ -1,4 +1,4 @@
-"""Control flow, which is written out: a graph has no loops, and computes both of two branches."""
+"""Control flow, which is written out: a graph has no loops, and holds both of two branches."""
 
 import operator
 
@@ -6,6 +6,7 @@ from remote_tune.errors import option
 from remote_tune.frontends.onnx.calls import VARIES, Call, Item, converts
 from remote_tune.frontends.request import NotConstant
 from remote_tune.graph.building import GraphBuilder, Unsupported
+from remote_tune.graph.layers import TunedLayer
 from remote_tune.graph.operations import Value
 from remote_tune.graph.operators import shapes
 from remote_tune.graph.operators.branches import either, only_if
@@ -19,14 +20,15 @@ def if_(g: GraphBuilder, call: Call) -> list[Item]:
     branches = call.need("else_branch"), call.need("then_branch")
     if condition.data is not None:
         return call.run(branches[bool(condition.data)], [])
-    results = []
+    results, tests = [], (g.map(operator.invert, condition), condition)
+    flags, first = [g.cast(x, "int32") for x in tests[::-1]], len(g.operations)
     try:
-        for body, is_taken in zip(
-            branches, (g.map(operator.invert, condition), condition), strict=True
-        ):
+        for body, is_taken in zip(branches, tests, strict=True):
             with only_if(g, is_taken):
                 results.append([*map(tensor_of, call.run(body, []))])
-        return [either(g, condition, b, a) for a, b in zip(*results, strict=True)]
+        is_costly = any(isinstance(x, TunedLayer) for x in g.operations[first:])
+        pairs = zip(*results, strict=True)
+        return [either(g, condition, b, a, flags if is_costly else ()) for a, b in pairs]
     except Unsupported as error:
         cure = f"unless {option('fix')} makes that a constant"
         raise NotConstant(f"{error}, and its condition {VARIES}, {cure}") from None

@@ -1,22 +1,25 @@
 """Convolutions and matrix products.
 
 With integers in and out, the accumulators are integers too. They are then scaled in float32, with
-ties to even, as LiteRT's default kernels do. With quantised weights alone, the weights become
-floats and the input keeps its precision.
+ties to even, as LiteRT's default kernels do. With quantised weights alone, the input keeps its
+precision: a matrix stays packed, and a convolution's weights become floats.
 """
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from remote_tune.expressions.formulas import upper
 from remote_tune.expressions.functions import is_float
+from remote_tune.expressions.requantizing import BYTES
 from remote_tune.frontends.tflite.arithmetic import centered
-from remote_tune.frontends.tflite.converters import Call, converts
+from remote_tune.frontends.tflite.converters import NARROW_RANGES, Call, converts
 from remote_tune.graph.building import Unsupported
 from remote_tune.graph.operations import Value
-from remote_tune.graph.operators import products, quantization, shapes
+from remote_tune.graph.operators import blocks, products, quantization, shapes
 from remote_tune.graph.operators.windows import Slide
+from remote_tune.workloads.blocks import BLOCKS
 
 
 def product_layer(
@@ -30,7 +33,7 @@ def product_layer(
         upper(op.input(weights).shape)
     ):
         x = op.real(data)
-        y = multiply(x, g.cast(op.real(weights), x.dtype))
+        y = multiply(x, _packed(op, weights, x.dtype) or g.cast(op.real(weights), x.dtype))
         if op.has(bias):
             offsets = op.input(bias)
             if source and factors and not is_float(offsets.dtype):
@@ -48,6 +51,29 @@ def product_layer(
         sums = g.map(lambda a, b: a + b, sums, shapes.reshape(g, offsets, [-1]))
     ratios = source.scale * factors.scale.reshape(-1) / result.scale
     return op.rounded(g.map(lambda a, b: a * b, sums, g.constant(ratios)))
+
+
+def _packed(op: Call, number: int, dtype: str) -> Value | None:
+    """A product's quantised matrix, if its scales are for blocks of the sum or for all of it."""
+    stored, scales = op.input(number), op.scales(number)
+    if stored.data is None or stored.rank != 2 or stored.dtype not in BYTES or not scales:
+        return None
+    is_transposed = op.option("adjY", True)  # a FULLY_CONNECTED has no such option
+    integers, steps, zeros = (
+        np.atleast_2d(x) if is_transposed else np.atleast_2d(x).T
+        for x in (stored.data, scales.scale, scales.zero)
+    )
+    bits = 4 if op.tensor(number).dtype in NARROW_RANGES else 8
+    for block in (0, *BLOCKS[::-1]):
+        size = block or integers.shape[1]
+        firsts = [x[:, ::size] for x in (steps, zeros)]
+        pairs = zip(firsts, (steps, zeros), strict=True)
+        if all(
+            x.size == 1 or (np.repeat(y, size, 1)[:, : x.shape[1]] == x).all() for y, x in pairs
+        ):
+            weights = blocks.from_integers(op.g, integers, firsts[0], firsts[1], bits, block)
+            return blocks.as_floats(op.g, weights, is_transposed, dtype)
+    return None
 
 
 def is_same(op: Call) -> bool:

@@ -1,7 +1,7 @@
-"""A choice that the data makes. Every branch is computed, and one's results are kept."""
+"""A choice that the data makes. Every branch is in the graph, and one's results are kept."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from remote_tune.expressions.formulas import Extent
 from remote_tune.expressions.nodes import Expr, bounds, cast, constant, select
@@ -26,8 +26,13 @@ def only_if(g: GraphBuilder, is_taken: Value) -> Iterator[None]:
             g.note_failure(g.map(lambda taken, x: select(taken, x, 0), is_taken, own))
 
 
-def either(g: GraphBuilder, is_first: Value, a: Value, b: Value) -> Value:
-    """Choose between two tensors by a scalar. Their sizes may differ."""
+def either(
+    g: GraphBuilder, is_first: Value, a: Value, b: Value, flags: Sequence[Value] = ()
+) -> Value:
+    """Choose between two tensors by a scalar. Their sizes may differ.
+
+    With their two `flags`, only the chosen one need be computed.
+    """
     if (a.rank, a.dtype) != (b.rank, b.dtype):
         raise Unsupported("its branches' results differ in type, or in their number of axes")
     test = element(is_first, ())
@@ -42,6 +47,9 @@ def either(g: GraphBuilder, is_first: Value, a: Value, b: Value) -> Value:
 
     def chosen(*i: Expr) -> Expr:
         first, second = (constant(0, x.dtype) if 0 in x.shape else element(x, i) for x in (a, b))
-        return constant(select(test, first, second), a.dtype)
+        if flags:
+            second = select(flags[1].at() > 0, second, constant(0, b.dtype))
+        return constant(select(flags[0].at() > 0 if flags else test, first, second), a.dtype)
 
+    g.flags |= dict.fromkeys(flags)
     return a if a is b else g.compute([*map(size, a.shape, b.shape)], chosen, a.dtype)

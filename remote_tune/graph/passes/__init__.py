@@ -13,6 +13,7 @@ from remote_tune.graph.passes.reciprocals import share_reciprocals
 from remote_tune.graph.passes.repeats import merge_repeats
 from remote_tune.graph.passes.requantizing import simplify_rounding
 from remote_tune.graph.passes.scales import fold_scales
+from remote_tune.graph.passes.shared_heads import share_heads
 from remote_tune.graph.passes.tables import tabulate
 
 PASSES: tuple[Pass, ...] = (
@@ -25,6 +26,7 @@ PASSES: tuple[Pass, ...] = (
     fuse_chains,
     simplify_rounding,
     fuse_attention,
+    share_heads,
     choose_layouts,  # fusing leaves new views
     fold_padding,
     fold_transposes,

@@ -46,9 +46,17 @@ def _suits(formula: Formula, sums: Value) -> bool:
     return (
         inlining.follows(formula, sums)
         and not formula.reductions
+        and not _is_a_branch(formula.body)
         and not inlining.is_rearrangement(formula)
         and not inlining.is_index(formula, sums)
         and sum(map(weight, parts)) <= MAX_OPERATIONS
+    )
+
+
+def _is_a_branch(body: Node) -> bool:
+    """Whether a scalar chooses the whole tensor. The layer can then be skipped, if it is apart."""
+    return (
+        body.op == "select" and not body.args[0].variables and bool(rewriting.reads(body.args[0]))
     )
 
 

@@ -11,6 +11,7 @@ from remote_tune.graph.graph import Graph
 from remote_tune.graph.layers import Layer, TunedLayer
 from remote_tune.graph.operations import Compute, Value
 from remote_tune.graph.passes import inlining
+from remote_tune.spilling import spilled
 from remote_tune.workloads.attention import Attention
 from remote_tune.workloads.matmul import Matmul
 
@@ -60,7 +61,7 @@ def _joined(layers: list[TunedLayer]) -> list[Layer]:
     for name in operands.keys() - {"a"}:
         axis = 0 if name == "b" and name in first.workload.transpose else -1
         parts = [layer.operands[name] for layer in layers]
-        data = np.concatenate([np.asarray(x.data) for x in parts], axis)
+        data = spilled(np.concatenate([np.asarray(x.data) for x in parts], axis))
         operands[name] = Value("+".join(x.name for x in parts), data.shape, parts[0].dtype, data)
     workload = dataclasses.replace(first.workload, b=operands["b"].shape)
     whole = Value(f"{first.output.name}+", workload.output_shape, first.output.dtype)

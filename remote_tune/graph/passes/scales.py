@@ -12,6 +12,7 @@ from remote_tune.graph.graph import Graph
 from remote_tune.graph.layers import Layer, TunedLayer
 from remote_tune.graph.operations import Compute, Value
 from remote_tune.graph.passes.inlining import follows, joined, reads_of, reshaped, reshaping
+from remote_tune.spilling import spilled
 from remote_tune.workloads.base import Operator
 
 
@@ -92,7 +93,7 @@ class _Folding(ChannelScales):
         operands, dtype = dict(self._layer.operands), self._workload.dtype
         if self._weights is not None and (self.scale != 1).any():
             scale = self.scale.astype(np.promote_types(dtype, "float32"))
-            scaled = (self._weights * scale).astype(dtype, copy=False)
+            scaled = spilled((self._weights * scale).astype(dtype, copy=False))
             operands[self._name] = dataclasses.replace(operands[self._name], data=scaled)
         if self.bias.any():
             bias = self.bias.astype(dtype)
