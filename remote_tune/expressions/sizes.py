@@ -148,6 +148,7 @@ class Sizes:
         self.limits: dict[Node, Extent] = {}  # of each `size` node, in the order of their making
         self.definitions: dict[Node, Node] = {}  # of those that only look up other sizes
         self.caps: dict[Size, int] = {}  # past which every run fails, so that it needs no room
+        self.lengths = set[Extent]()  # of states that have grown. Any other size gives way to them
         self._by_node: dict[Node, Extent] = {}
         self._by_table: dict[tuple[Any, ...], Size] = {}
 

@@ -8,12 +8,14 @@ from remote_tune.expressions.functions import is_float
 from remote_tune.graph.layers import Layer, TunedLayer
 from remote_tune.graph.naming import does_work, main_origin, own_origins
 from remote_tune.graph.operations import Compute
+from remote_tune.workloads.blocks import BlockMatmul
 
 # These bring int8 to another scale, in float32 registers, as in XNNPACK and ONNX Runtime.
 RESCALING = {
     *("const", "read", "cast", "add", "sub", "mul", "div", "neg", "min", "max", "select"),
     *("reduce", "abs", "rint", "round", "floor", "trunc", "exact_div", "fence"),
 }
+
 MAX_NAMED_OPERATORS = 8
 
 
@@ -29,6 +31,11 @@ def own_type(layer: Layer) -> str:
 
 def float_notes(layers: Sequence[Layer]) -> list[str]:
     """Name a quantised model's operators that compute in float, but for plain conversions."""
+    tuned = {
+        type(x.workload) for x in layers if isinstance(x, TunedLayer) and own_type(x) == "int8"
+    }
+    if tuned == {BlockMatmul}:  # such a file leaves all else in float
+        return []
     pairs = zip(layers, own_origins(layers), strict=True)
     mains = (main_origin(origins) for layer, origins in pairs if is_float(own_type(layer)))
     names = list(dict.fromkeys(x.operator for x in mains if x and does_work(x)))

@@ -215,8 +215,8 @@ def same_size(a: Extent, b: Extent, problem: str = MISFIT) -> Extent:
         return a
     if is_fixed((a, b)):
         raise Unsupported(problem)
-    (a if isinstance(a, Size) else b).sizes.require(apply("eq", a, b), problem)
-    return min(a, b, key=lambda n: (isinstance(n, Size), bounds(n)[1]))
+    (sizes := (a if isinstance(a, Size) else b).sizes).require(apply("eq", a, b), problem)
+    return min(a, b, key=lambda n: (isinstance(n, Size), n not in sizes.lengths, bounds(n)[1]))
 
 
 def _may_be_one(n: Extent) -> bool:
@@ -231,6 +231,10 @@ def broadcast_shape(*shapes: Sequence[Extent]) -> tuple[Extent, ...]:
         if not (_may_be_one(a) or _may_be_one(b)):
             return same_size(a, b, problem)
         sizes, ones = (a if isinstance(a, Size) else b).sizes, [apply("eq", n, 1) for n in (a, b)]
+        for own, is_one in ((a, ones[1]), (b, ones[0])):
+            if own in sizes.lengths:  # a mask must suit a cache, and never stretches it
+                sizes.require(apply("eq", a, b) | is_one, problem)
+                return own
         sizes.require(apply("eq", a, b) | ones[0] | ones[1], problem)
         return (
             a if not _may_be_one(a) else b if not _may_be_one(b) else chosen(ones[0], b, a, sizes)

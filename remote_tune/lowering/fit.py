@@ -14,15 +14,19 @@ MEMORY_SHARE = 0.75
 SMALLER = "use a smaller shape"
 
 
+def check_weights_fit(model: Model, target: Target) -> None:
+    device, nbytes = target.device, model.weight_bytes // (2 if model.is_halved else 1)
+    if nbytes > (room := int(device.memory_bytes * MEMORY_SHARE)):
+        raise Error(
+            f"{model} has {nbytes >> 20} MiB of weights, and {device.name} allows "
+            f"{room >> 20} MiB: use a smaller model, or one with fewer bits"
+        )
+
+
 def check_bounds_fit(model: Model, buffers: Iterable[Buffer], target: Target) -> None:
     """Raise Error if a model's tensors, laid out for its bounds, are more than a device holds."""
     device, sizes = target.device, [buffer.nbytes + GUARDS_BYTES for buffer in buffers]
     room = int(device.memory_bytes * MEMORY_SHARE)
-    if model.weight_bytes > room and not model.is_halved:
-        raise Error(
-            f"{model} has {model.weight_bytes >> 20} MiB of weights, and {device.name} allows "
-            f"{room >> 20} MiB: use a smaller model, or one with fewer bits"
-        )
     for what, size, most in (
         ("its tensors", sum(sizes), room),
         ("a tensor", max(sizes, default=0), device.max_buffer_bytes),

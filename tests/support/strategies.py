@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 
 from remote_tune.schedules.candidates import Candidate, Candidates
 from remote_tune.workloads.attention import Attention
+from remote_tune.workloads.blocks import BITS, BLOCKS, BlockFormat, BlockMatmul
+from remote_tune.workloads.cached_attention import CachedAttention
 from remote_tune.workloads.conv2d import Conv2d
 from remote_tune.workloads.matmul import Matmul
 
@@ -97,7 +99,43 @@ def attentions(draw):
     return Attention((*batch, queries, width), (*batch, keys, width), (*batch, keys, values))
 
 
+@st.composite
+def block_matmuls(draw, most_rows, dtypes):
+    it = BlockFormat(
+        draw(st.sampled_from(BITS)),
+        draw(st.sampled_from(BLOCKS)),
+        draw(st.sampled_from(["", "uint8", "float32"])),
+        draw(st.sampled_from([x for x in ("float32", "float16") if x in dtypes])),
+    )
+    rows, depth, columns = (draw(st.integers(1, n)) for n in (most_rows, 3 * it.block, 70))
+    activations = draw(st.sampled_from(["int8", "float32"]))
+    return BlockMatmul((rows, depth), (depth, columns), it, activations, **draw(tails(["float32"])))
+
+
+@st.composite
+def cached_attentions(draw):
+    batch, heads, group = (draw(st.integers(1, n)) for n in (2, 2, 5))
+    tokens, width = draw(st.sampled_from([1, 1, 2, 7])), draw(st.sampled_from([2, 6, 16, 24, 64]))
+    return CachedAttention(
+        (batch, tokens, heads * group, width),
+        (batch, tokens, heads, width),
+        tokens + draw(st.sampled_from([0, 3, 30, 150])),
+        draw(st.sampled_from([0, 1, 5])),
+        draw(st.sampled_from([0, width // 4 * 2, width])),
+        draw(st.booleans()),
+        softcap=draw(st.sampled_from([0.0, 3.0])),
+    )
+
+
 def for_template(name, dtypes=("float32",)):
+    if name in ("blocks", "block_groups"):
+        return block_matmuls(20 if name == "blocks" else 8, dtypes)
+    if name in ("cached_rows", "cached_groups"):
+        return cached_attentions()
+    if name == "few_queries":
+        return attentions().map(
+            lambda x: Attention((*x.query[:-2], x.query[-2] % 16 + 1, x.query[-1]), x.key, x.key)
+        )
     if name in ("attention", "staged", "group_attention"):
         return attentions()
     if name in ("integer", "integer_words"):
@@ -121,6 +159,8 @@ def suits(name, kind):
     kinds |= dict.fromkeys(["interleaved", "unfolded", "bordered", "few_channels"], ("gpu",))
     kinds |= dict.fromkeys(["fused_winograd", "group_attention"], ("gpu",))
     kinds |= dict.fromkeys(["depthwise_lines", "integer_lines"], ("gpu",))
+    kinds |= {"block_groups": ("gpu",), "cached_groups": ("opencl", "gpu")}
+    kinds |= dict.fromkeys(["cached_rows", "few_queries"], ("cpu",))
     return kind in kinds.get(name, [kind])
 
 
@@ -142,8 +182,12 @@ def plain_answer(workload, inputs):
             np.einsum("...qd,...kd->...qk", x["query"], x["key"]) / x["key"].shape[-1] ** 0.5
         )
         return np.einsum("...qk,...kd->...qd", weights / weights.sum(-1)[..., None], x["value"])
+    if isinstance(workload, CachedAttention):
+        return _plain_cached_attention(workload, x)
     x["a" if "a" in x else "input"] -= workload.zero
-    if isinstance(workload, Matmul):
+    if isinstance(workload, BlockMatmul):
+        out = block_product(workload, inputs) + x.get("bias", 0)
+    elif isinstance(workload, Matmul):
         a, b = (x[n].swapaxes(-1, -2) if n in workload.transpose else x[n] for n in "ab")
         product = a @ b
         out = (product + x.get("bias", np.zeros(1))).reshape(np.shape(product))
@@ -155,6 +199,50 @@ def plain_answer(workload, inputs):
     out = np.clip(out, -128, 127) if workload.scale else out
     limits = {"none": (-np.inf, np.inf), "relu": (0, np.inf), "relu6": (0, 6)}
     return np.clip(out, *limits[workload.activation])
+
+
+def block_product(workload, inputs):
+    it, (depth, columns) = workload.format, workload.b
+    own = {n: x.swapaxes(1, 2).reshape(-1, x.shape[1]) for n, x in inputs.items() if x.ndim == 3}
+    weights = np.ascontiguousarray(own["b"]).view("u1")
+    if it.bits == 4:
+        weights = np.dstack([weights % 16, weights // 16]).reshape(len(weights), -1)
+    total = np.zeros((len(inputs["a"]), len(weights)))
+    for n, start in enumerate(range(0, depth, it.block)):
+        a = inputs["a"][:, start : start + it.block]
+        if workload.activations == "int8":
+            peak = np.abs(a).max(1, keepdims=True)
+            a = np.rint(a * (np.float32(127) / peak)) * np.float64(peak) / 127
+        zero = own["zeros"][:, n] if it.zero_points else 2 ** (it.bits - 1)
+        block = np.float64(weights[:, start : start + a.shape[1]]).T - zero
+        total += a @ (block * own["scales"][:, n])
+    return total[:, :columns]
+
+
+def _plain_cached_attention(it, x):
+    def turned(heads, place):
+        if not (half := it.rotary // 2):
+            return heads
+        order = np.arange(2 * half).reshape(-1, 2).T if it.interleaved else np.arange(2 * half)
+        a, b = order.reshape(2, -1)
+        z = (heads[..., a] + 1j * heads[..., b]) * (x["cos"][place] + 1j * x["sin"][place])
+        heads[..., a], heads[..., b] = z.real, z.imag
+        return heads
+
+    keys, values, out = x["key_cache"], x["value_cache"], np.zeros(it.query)
+    for token in range(it.query[1]):
+        place = int(x["position"]) + token
+        keys[:, :, place], values[:, :, place] = (
+            turned(x["key"][:, token], place),
+            x["value"][:, token],
+        )
+        seen = slice(max(place + 1 - it.window, 0) if it.window else 0, place + 1)
+        k, v = (y[:, :, seen].repeat(it.query[2] // it.key[2], 1) for y in (keys, values))
+        scores = np.einsum("bhd,bhkd->bhk", turned(x["query"][:, token], place), k)
+        scores /= it.query[3] ** 0.5
+        weights = np.exp(np.tanh(scores / it.softcap) * it.softcap if it.softcap else scores)
+        out[:, token] = np.einsum("bhk,bhkd->bhd", weights / weights.sum(-1)[..., None], v)
+    return out
 
 
 def _plain_convolution(conv, x):

@@ -227,6 +227,7 @@ def concatenate(g: GraphBuilder, parts: Sequence[Value], axis: int) -> Value:
     if len(parts) == 2 and parts[0] in g.given and isinstance(starts[1], Size) and whole.rank > 2:
         g.grown[whole], g.appended[whole] = parts[0], (parts[1], axis)
         g.steps.add(parts[1].shape[axis])
+        g.sizes.lengths |= {starts[-1]} if parts[0] in g.kept else set()
     return whole
 
 

@@ -45,6 +45,7 @@ def _instruction(workload: BlockMatmul, limits: Limits, rows: int) -> str:
 def _store(
     k: KernelWriter, epilogue: Epilogue, row: Expr, column: Expr, value: Expr, valid: int
 ) -> None:
+    valid = min(valid, value.lanes)
     value = value + epilogue.initial(k, column, value.lanes, valid, 1)
     epilogue.store(k, row * epilogue.target.shape[-1] + column, value, valid, column)
 
@@ -106,44 +107,34 @@ class BlockTiles(Template):
     ) -> None:
         height, width, (depth, columns) = config["tile_rows"], config["tile_columns"], workload.b
         dot, blocks = _dot(workload, limits, height), workload.format.blocks(depth)
-        rows, live = (
-            self._rows(builder, workload, limits, tensors, dot),
-            live_rows(tensors["output"]),
-        )
-        epilogue, lanes = (
-            Epilogue.of(workload, limits, tensors),
-            _cpu_lanes(workload, limits) if limits.cpu else width,
-        )
-        counts, is_gpu = [ceil_div(columns, width), ceil_div(live, height)], not limits.cpu
+        rows = self._rows(builder, workload, limits, tensors, dot)
+        epilogue, is_gpu = Epilogue.of(workload, limits, tensors), not limits.cpu
+        lanes = width if is_gpu else _cpu_lanes(workload, limits)
+        panels, tiles = ceil_div(columns, width), ceil_div(live_rows(tensors["output"]), height)
         with builder.kernel(self.name, "float32", workload.flops) as k:
-            for panel, *own in k.grid(*counts[: 1 + is_gpu], group=bounds.group_of(config)):
-                terms = panel * width, width // lanes, lanes, bool(config.get("prefetch"))
+            for panel, own, _ in k.grid(
+                panels, tiles if is_gpu else 1, 1, group=bounds.group_of(config)
+            ):
+                column = panel * width
+                terms = column, width // lanes, lanes, bool(config.get("prefetch"))
                 weights = Weights(k, workload, tensors, dot, *terms)
                 if config.get("unpack"):
                     size = blocks * weights.steps * weights.operands * width
                     weights.unpack_into(memory := k.private("panel", size, rows.values.dtype))
                     weights = replace(weights, unpacked=memory)
-                for number in own or k.range(counts[1]):
+                for number in [own] if is_gpu else k.range(tiles):
                     first = k.min(number * height, workload.rows - height)  # the last moves back
                     starts = [(first + n) * blocks for n in range(height)]
                     tile = BlockTile(weights, rows, starts, _row_lanes(limits))
                     for block in k.range(blocks):
                         tile.add_block(block)
-                    for valid in panel_cases(k, panel * width, width, columns):
+                    # Two work-items must not store the rows that their tiles share.
+                    shared = -workload.rows % height if is_gpu else 0
+                    for valid in panel_cases(k, column, width, columns):
                         for n, registers in enumerate(tile.sums):
-                            with k.when(
-                                not is_gpu
-                                or n >= -workload.rows % height
-                                or number < workload.rows // height
-                            ):
-                                for start in range(0, valid, lanes):
-                                    value, count = (
-                                        registers[start // lanes].value,
-                                        min(lanes, valid - start),
-                                    )
-                                    _store(
-                                        k, epilogue, first + n, panel * width + start, value, count
-                                    )
+                            with k.when(n >= shared or number < workload.rows // height):
+                                for at, x in zip(range(0, valid, lanes), registers, strict=False):
+                                    _store(k, epilogue, first + n, column + at, x.value, valid - at)
 
     def _rows(
         self,

@@ -17,7 +17,7 @@ from remote_tune.graph.layers import TunedLayer
 from remote_tune.graph.model import Model
 from remote_tune.lowering.caching import compile_cached
 from remote_tune.lowering.compiling import Compiled
-from remote_tune.lowering.fit import check_fit, way_to_shrink
+from remote_tune.lowering.fit import check_fit, check_weights_fit, way_to_shrink
 from remote_tune.lowering.joining import joined
 from remote_tune.lowering.options import GraphOptions, layer_key
 from remote_tune.records import history
@@ -91,6 +91,7 @@ def _weights(model: Model) -> Iterator[tuple[str, Workload]]:
 
 
 def on_record(model: Model, target: Target, like: Model | None = None) -> StoredPlan:
+    check_weights_fit(model, target)
     packings = shared_packings(like or model, target)
     workloads: dict[str, Workload] = {str(workload): workload for workload in model.workloads}
     schedules, replaced, lost = {}, {}, 0
