@@ -36,8 +36,8 @@ TURNS = 50
 UNPRICED = re.compile(r"(bl|blr|br|ret|svc|hint|bti|paci\w+|auti\w+)\b")
 # arm_plugin.c counts between the two system calls.
 GUEST = """
-import ctypes, os, sys, contestant
-run, mark = contestant.start(*sys.argv[1:]), ctypes.CDLL(None).syscall
+import ctypes, importlib, os, sys
+run, mark = importlib.import_module(sys.argv[1]).start(*sys.argv[2:]), ctypes.CDLL(None).syscall
 mark(500, 0); run(); mark(500, 1)
 os._exit(0)  # ncnn frees its pools before its net
 """
@@ -78,8 +78,8 @@ class Count:
             yield from lines
 
 
-def count(path, core, terms, memory=None):
-    """Of an exported library or a model's file, on one thread. `terms` are a contestant's."""
+def count(path, core, terms, memory=None, module="contestant"):
+    """Of an exported library or a model's file, on one thread. `terms` are for the module."""
     l3_kb, tools = memory and memory.l3_kb, (HERE / x for x in ("arm_plugin.c", "arm_caches.h"))
     key = hashlib.sha256(repr((core, PEERS, NCNN, l3_kb, terms[1])).encode())
     for file in (path, *tools, *path.parent.glob(f"{path.stem}.bin")):
@@ -90,7 +90,7 @@ def count(path, core, terms, memory=None):
     if not saved.exists():
         saved.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=saved.parent) as scratch:
-            blocks, *rest = _emulate(path, core, terms, l3_kb, Path(scratch))
+            blocks, *rest = _emulate(module, path, core, terms, l3_kb, Path(scratch))
             (draft := Path(scratch, "count")).write_bytes(
                 pickle.dumps(Count(*_price(blocks, core), *rest))
             )
@@ -110,7 +110,7 @@ def _peers():
     return folder
 
 
-def _emulate(path, core, terms, l3_kb, scratch):
+def _emulate(module, path, core, terms, l3_kb, scratch):
     """The peers choose their micro-kernels by /proc/cpuinfo, so the guest sees that core's."""
     if not SYSROOT.exists():
         sys.exit("there is no emulated board: run `make emulation`")
@@ -136,7 +136,7 @@ def _emulate(path, core, terms, l3_kb, scratch):
         "WINDOWS": str(windows := scratch / "windows"),
     } | ({"L3_KB": str(l3_kb)} if l3_kb else {})
     windows.touch()
-    guest = root / "usr/bin/python3", "-c", GUEST, path.absolute(), "1", source, target
+    guest = root / "usr/bin/python3", "-c", GUEST, module, path.absolute(), "1", source, target
     done = subprocess.run([*qemu, *guest], env=variables, capture_output=True, text=True)
     assert done.returncode == 0, f"{path.name} ended with {done.returncode}: {done.stderr}"
     blocks = Counter()

@@ -45,14 +45,13 @@ main()
 """
 
 
-class Contestant:
-    """Between its turns it is stopped, since idle threads spin."""
+class Side:
+    """A process that answers each line. Between its turns it is stopped: idle threads spin."""
 
-    def __init__(self, path, threads, folder, **variables):
-        script, saved = contestant.__file__, folder / "outputs.pickle"
+    def __init__(self, *command, **variables):
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115 (closed by close)
         self._process = subprocess.Popen(
-            [sys.executable, "-P", script, path, str(threads), folder / "inputs.pickle", saved],
+            [*map(str, command)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
@@ -60,13 +59,11 @@ class Contestant:
             env=os.environ | variables,
         )
         self._reply()
-        self.outputs, self.peak_mb = pickle.loads(saved.read_bytes()), 0
 
-    def __call__(self):
+    def ask(self, line=""):
         self._process.send_signal(signal.SIGCONT)
-        print(file=self._process.stdin, flush=True)
-        samples_ms, self.peak_mb = json.loads(self._reply())
-        return samples_ms
+        print(line, file=self._process.stdin, flush=True)
+        return json.loads(self._reply())
 
     def _reply(self):
         if not (line := self._process.stdout.readline()):
@@ -79,6 +76,18 @@ class Contestant:
         self._process.kill()
         self._process.communicate()
         self._log.close()
+
+
+class Contestant(Side):
+    def __init__(self, path, threads, folder, **variables):
+        files = folder / "inputs.pickle", (saved := folder / "outputs.pickle")
+        script = sys.executable, "-P", contestant.__file__
+        super().__init__(*script, path, threads, *files, **variables)
+        self.outputs, self.peak_mb = pickle.loads(saved.read_bytes()), 0
+
+    def __call__(self):
+        samples_ms, self.peak_mb = self.ask()
+        return samples_ms
 
 
 def load(entry):

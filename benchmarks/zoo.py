@@ -65,13 +65,17 @@ def from_hub(repository, name, path):
     shutil.copyfile(hf_hub_download(repository, name), path)
 
 
-def from_torch(name, path):
-    """PyTorch gets an environment of its own."""
-    environment = FOLDER / "torch"
-    python = environment / "bin" / "python"
+def environment(name, *packages):
+    """The Python of an exporter or a peer, which gets an environment of its own."""
+    python = FOLDER / name / "bin" / "python"
     if not python.exists():
-        subprocess.run([sys.executable, "-m", "venv", environment], check=True)
-    subprocess.run([python, "-m", "pip", "install", "--quiet", *EXPORTER_PACKAGES], check=True)
+        subprocess.run([sys.executable, "-m", "venv", FOLDER / name], check=True)
+    subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)
+    return python
+
+
+def from_torch(name, path):
+    python = environment("torch", *EXPORTER_PACKAGES)
     script = Path(__file__).with_name("torch_export.py")
     subprocess.run([python, "-I", script, name, path], check=True, stdout=sys.stderr)
 

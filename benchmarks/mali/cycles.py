@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import pickle
+import re
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -96,8 +97,11 @@ class Cost:
         return max(sum(x.multiply_add_us for x in self.profiles), moved / BYTES_PER_US)
 
 
-def costs(programs, may_fail=False):
-    """Price some Programs. With `may_fail`, one that Mesa cannot compile is None."""
+def costs(programs, may_fail=False, position=0):
+    """Price some Programs. With `may_fail`, one that Mesa cannot compile is None.
+
+    Sizes are at their bounds, and a decoder's first token is at `position`.
+    """
     timed = [[x for x in program.launches if not x.setup] for program in programs]
     sources = {x.name: x.source for program in programs for x in program.kernels}
     used = list({x.kernel for own in timed for x in own})
@@ -107,7 +111,17 @@ def costs(programs, may_fail=False):
         raise RuntimeError(f"Mesa cannot compile {', '.join(sorted(failed))}")
 
     def cost(program, launches):
-        profiles = [_profile(sources[x.kernel], x.global_size, x.local_size) for x in launches]
+        sizes = (x.name for x in program.buffers if x.role == "size")
+        known = dict(zip(sizes, (x.high for x in program.dimensions), strict=True))
+
+        def scalars(launch):
+            names = re.findall(r"(\w+)[,)]", sources[launch.kernel].partition("__kernel")[2])
+            own = known | {x: position for x, y in zip(launch.args, names) if y == "position"}  # noqa: B905
+            return {number: own[x] for number, x in enumerate(launch.args) if x in own}
+
+        profiles = [
+            _profile(sources[x.kernel], x.global_size, x.local_size, scalars(x)) for x in launches
+        ]
         images = {b.name: b.nbytes for b in program.buffers if b.storage == "image"}
         for launch, profile in zip(launches, profiles, strict=True):  # a trace sees no texels
             own = {n: images[name] for n, name in enumerate(launch.args) if name in images}
@@ -120,12 +134,12 @@ def costs(programs, may_fail=False):
     ]
 
 
-def _profile(source, global_size, local_size):
-    key = repr((_own_code(), source, global_size, local_size)).encode()
+def _profile(source, *launch):
+    key = repr((_own_code(), source, *launch)).encode()
     path = listings.FOLDER / f"{hashlib.sha256(key).hexdigest()[:24]}.profile"
     if not path.exists():
         listing, issued = listings.listing(source), Counter()
-        trace = warps.trace(listing.text, global_size, local_size)
+        trace = warps.trace(listing.text, *launch)
         for number, counts in listing.blocks().items():
             issued.update({name: n * trace.blocks[number] for name, n in counts.items()})
         path.write_bytes(pickle.dumps(Profile(trace, issued, listing.registers, listing.spills)))

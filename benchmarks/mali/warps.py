@@ -29,13 +29,15 @@ class Trace:
     buffer_bytes: dict = field(default_factory=dict)  # that the whole launch moves, by argument
 
 
-def trace(text, global_size, local_size):
-    return _Run(text, global_size, local_size).trace
+def trace(text, global_size, local_size, scalars):
+    """`scalars` has what some arguments hold, by their numbers. Every other load gives zero."""
+    return _Run(text, global_size, local_size, scalars).trace
 
 
 class _Run:
-    def __init__(self, text, global_size, local_size):
+    def __init__(self, text, global_size, local_size, scalars):
         body, self._named = nir.parsed(text)
+        self._scalars = scalars
         self._arguments = _arguments(text, len(global_size))
         self._local, sizes = ([*x, 1, 1][:3] for x in (local_size, global_size))
         grid = [-(-size // side) for size, side in zip(sizes, self._local, strict=True)]
@@ -108,6 +110,9 @@ class _Run:
         if step.op in ("load_const", "@load_ubo"):
             numbers = np.array(self._uniform(step, operands), WORD)
             return numbers[: step.components, None, None] + self._zero
+        if step.is_access:
+            known = self._scalars.get((int(operands[-1].max()) >> 32) - 1, 0)
+            return np.array([self._zero + WORD(known)] * step.components)
         if step.op.startswith("vec"):
             return np.concatenate(operands)
         result = nir.evaluated(step.op, operands, [self._named[x].bits for x, _ in step.operands])

@@ -1,0 +1,1 @@
+"""Language and speech models that decode a token at a time."""
