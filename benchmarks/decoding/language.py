@@ -10,7 +10,7 @@ import remote_tune
 from benchmarks import arm_cycles, arm_memory
 from benchmarks.decoding import files, sides
 from benchmarks.decoding.sides import CACHE, PROMPT
-from benchmarks.mali.cycles import costs
+from benchmarks.mali.cycles import BYTES_PER_US, costs
 from benchmarks.mali_models import print_launches
 from benchmarks.models import Side, row
 from remote_tune.api.explanation import profile_target
@@ -48,7 +48,7 @@ def timed(folder, options):
                     ours, *theirs = (f"{x:.0f}" for x in rates)
                     row([f"{name}, {where}", ours, "; ".join(theirs), _ratio(rates[0], *rates[1:])])
     file_mb = sum(x.stat().st_size for x in model.path.parent.glob("model.onnx*")) / 1e6
-    cache_mb = sum(x.nbytes for x in model.initial_state.values()) / 1e6
+    cache_mb = _cache_bytes(model) / 1e6
     export_mb = (folder / "libmodel.so").stat().st_size / 1e6
     row(["The export, MB", f"{export_mb:.1f}", f"the file: {file_mb:.1f}", ""])
     row(
@@ -59,6 +59,10 @@ def timed(folder, options):
             "",
         ]
     )
+
+
+def _cache_bytes(model):
+    return sum(x.nbytes for x in model.ends.buffers.values() if x.role == "state")
 
 
 def _ratio(ours, *theirs):
@@ -89,7 +93,11 @@ def on_g610(folder, options):
         (cost,) = costs([compiled.program], position=position)
         if options.profile:
             print_launches(compiled.layers, cost)
-        ours, least = cost.time_us() / 1e3, cost.roofline_us / 1e3
+        # A trace counts a cache once for each work-group that reads it. The roofline must not.
+        kept = sum(x.nbytes for x in compiled.constants.values())
+        kept += _cache_bytes(entry) * (position + entry.highs[0]) / CACHE
+        arithmetic_us = sum(x.multiply_add_us for x in cost.profiles)
+        ours, least = cost.time_us() / 1e3, max(arithmetic_us, kept / BYTES_PER_US) / 1e3
         name = f"Modelled G610, ms: {name}, in {len(cost.launches)} launches"
         row([name, f"{ours:.1f}", f"the roofline: {least:.1f}", f"{ours / least:.2f} times it"])
 

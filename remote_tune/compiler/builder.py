@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -33,6 +33,7 @@ class ProgramBuilder:
         self.backend = backend_of(device)
         self.label = ""  # given to the launches that follow
         self.guard: Expr = True  # unless it holds in a run, they do nothing
+        self._made: dict[Hashable, Any] = {}
         self._known: dict[str, Array] = {}
         self._buffers: dict[str, Buffer] = {}
         self._kernels: dict[str, Printed] = {}
@@ -42,6 +43,12 @@ class ProgramBuilder:
         """Add a buffer. Its hint names it in source code, where its own name never goes."""
         self._buffers[buffer.name] = buffer
         return Tensor.dense(buffer.name, hint or "data", buffer.dtype, buffer.shape)
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Call `make`, which adds launches, unless an earlier layer did so for the same key."""
+        if (key := (key, self.guard)) not in self._made:
+            self._made[key] = make()
+        return self._made[key]
 
     def scratch(self, hint: str, shape: int | Sequence[int], dtype: str) -> Tensor:
         sizes = (shape,) if isinstance(shape, int) else tuple(shape)

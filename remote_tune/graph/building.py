@@ -78,6 +78,7 @@ class GraphBuilder:
         self.origin = Origin("", "")  # given to the operations that follow
         self.quantized: dict[Value, Quantized] = {}
         self.packings: dict[object, Blocked] = {}  # by their contents
+        self.first_rows: dict[tuple[Value, int], Value] = {}  # of tables that many layers read
         self.blocked: dict[Value, tuple[Blocked, bool]] = {}  # and whether it is their transpose
         self.given, self.kept = set[Value](), set[Value]()  # the inputs; and those that are state
         self.grown: dict[Value, Value] = {}  # tensors that are an input and then more, with that

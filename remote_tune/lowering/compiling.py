@@ -25,6 +25,7 @@ from remote_tune.lowering.options import (
     layer_key,
 )
 from remote_tune.lowering.placement import Placement
+from remote_tune.lowering.prologues import prologues
 from remote_tune.program.memory import share_buffers
 from remote_tune.program.program import Program
 from remote_tune.schedules import loops, procedures, staging
@@ -81,8 +82,11 @@ class _Lowering:
         self.places = Placement(self.builder, model, DENSE_LAYOUT in options)
         self.layers = [layer for layer in model.layers if self.places.has_work(layer)]
         tunable = (x for x in self.layers if isinstance(x, TunedLayer))
+        self._prologues = prologues(model) if target.backend.is_gpu else {}
         self._choices = {x: _exact_if_needed(x, *chosen[x.workload]) for x in tunable}
         self._varying = scalars.varying_numbers(self.layers) if target.backend.sends_source else {}
+        inside = set(self._prologues.values())
+        self.layers = [layer for layer in self.layers if layer not in inside]
 
     def emit_all(self) -> list[str]:
         """Returns the kind of each layer's schedule."""
@@ -139,6 +143,8 @@ class _Lowering:
         tensors = _operands(self.builder, own, self.places, layer)
         if tensors.formula:
             tensors.formula = self._finished(layer, tensors.formula)
+        if norm := self._prologues.get(layer):
+            tensors.prologue = self._formula(norm)
         return tensors
 
     def _formula(self, layer: Compute) -> Formula:

@@ -4,6 +4,7 @@ Neighbouring work-items read neighbouring terms. They combine their results, and
 """
 
 import math
+from collections.abc import Sequence
 
 from remote_tune.compiler.lanes import Vectoriser, is_contiguous, lane
 from remote_tune.compiler.opencl.groups import GroupWriter
@@ -57,15 +58,24 @@ def emit(k: GroupWriter, nest: Nest, size: int) -> None:
     for (task,) in k.groups(size, math.prod(tasks)):
         values = placed([*nest.shared], task, tasks)
         body, place = (rewriting.substitute(x, values) for x in (nest.body, nest.place))
-        body, code = constant(body, nest.body.dtype), Vectoriser(k, nest.width)
-        for node in _outermost(body, body.variables - set(nest.row)):
-            own = lanes if nest.along in nest.shared and lane(lanes) in node.variables else 1
-            code.known[node] = _reduced(k, code, node, own, nest.width)
-        code.hoist(body, nest.row)
+        body, own = constant(body, nest.body.dtype), lanes if nest.along in nest.shared else 1
+        code = reduced_together(k, body, nest.row, nest.width, own)
         for number in k.interleaved(math.prod(row)):
             here = placed([*nest.row], number, row)
             value, target = (rewriting.substitute(x, here) for x in (body, place))
             nest.store(k, code.inside(), value, target, lanes)
+
+
+def reduced_together(
+    k: GroupWriter, body: Node, row: Sequence[Node], width: int, lanes: int = 1
+) -> Vectoriser:
+    """Work out all that is the same along a task's row. The task itself is `lanes` wide."""
+    code = Vectoriser(k, width)
+    for node in _outermost(body, body.variables - set(row)):
+        own = lanes if lane(lanes) in node.variables else 1
+        code.known[node] = _reduced(k, code, node, own, width)
+    code.hoist(body, row)
+    return code
 
 
 def _lanes(nest: Nest) -> int:

@@ -16,12 +16,14 @@ class Tensors(dict[str, Tensor]):
     """A workload's tensors, by its names for them.
 
     In a model, a formula of the workload's sums, which it reads as `self["sums"]`, takes the place
-    of the workload's own residual and activation, or of its softmax.
+    of the workload's own residual and activation, or of its softmax. A prologue is a formula that
+    takes the place of the first operand.
     """
 
     def __init__(self, tensors: Mapping[str, Tensor], formula: Formula | None = None) -> None:
         super().__init__(tensors)
         self.formula = formula
+        self.prologue: Formula | None = None
 
 
 class Template(ABC):

@@ -7,13 +7,16 @@ import numpy as np
 import pytest
 
 from remote_tune import UsageError, load_model
+from remote_tune.tuning.model.choices import compile_best
 from remote_tune.workloads.blocks import BITS, BLOCKS, BlockMatmul
 from tests.support.cores import CORES, on_core
 from tests.support.decoders import Blocks
 from tests.support.generated import difference, outputs_of
 from tests.support.lite import Form, Net, filled
+from tests.support.onnx_graphs import answer
 from tests.support.onnx_text import assert_as_runtime, write
 from tests.support.strategies import block_product
+from tests.support.variants import rusticl_session
 
 RANDOM = np.random.default_rng(0)
 ZEROS = (None, "uint8", "float32")
@@ -70,6 +73,40 @@ def test_rounded_activations_give_the_float64_product(request, tmp_path, device)
 def test_each_arm_core_gives_the_float64_product(tmp_path, core, level):
     inputs, model = products(tmp_path / "m.onnx", level), load_model(tmp_path / "m.onnx")
     assert_as_float64(model, inputs, on_core(core, model, [inputs], tmp_path)[1][0])
+
+
+def normed(path):
+    """Two products of each norm: a token's, and a prompt's of rows that fill no whole tile."""
+    blocks, text = Blocks(4), ""
+    for rows, zeros in ((1, None), (70, None), (37, "uint8")):
+        text += f"n{rows} = LayerNormalization(x_1x{rows}x96, w_96)\n"
+        text += "".join(
+            blocks.product(f"{y}{rows}", f"n{rows}", 96, 200, zeros=zeros) for y in "yz"
+        )
+    return write(path, text, constants=blocks.constants)
+
+
+def assert_norms_are_fused(session, path):
+    inputs, model = normed(path), load_model(path)
+    compiled = compile_best(model, session.target)
+    kinds = [x.kernel.rpartition("_")[0] for x in compiled.program.launches]
+    assert "formula" not in kinds
+    assert kinds.count("round") <= 3
+    # A rounded activation may differ by one step.
+    assert difference(outputs_of(session, model, inputs), answer(path, inputs), 3e-3) is None
+    return compiled.program
+
+
+def test_a_gpu_works_out_a_norm_as_it_rounds(rk3399, tmp_path):
+    assert_norms_are_fused(rk3399, tmp_path / "m.onnx")
+
+
+@pytest.mark.emulated
+def test_a_malis_dot_product_really_runs(tmp_path):
+    with rusticl_session() as session:
+        assert "woven" in assert_norms_are_fused(session, tmp_path / "m.onnx").source
+        inputs, model = products(tmp_path / "p.onnx", 4), load_model(tmp_path / "p.onnx")
+        assert_as_float64(model, inputs, outputs_of(session, model, inputs))
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import pytest
 
 from remote_tune import UsageError, export_library, load_model, run_model
 from remote_tune.api.explanation import profile_target
+from remote_tune.export.manifest import write_program
 from remote_tune.graph.layers import TunedLayer
 from remote_tune.lowering.branches import guards
 from remote_tune.program.program import Role
@@ -29,6 +30,7 @@ from tests.support.farm import called
 from tests.support.onnx_graphs import answer
 from tests.support.onnx_text import write
 from tests.support.resized import runs_of
+from tests.support.variants import oclgrind
 
 FEEDS = conversation(7, 1, 1, 9, 2, 1, 9, 9, 1)  # which fill the cache
 
@@ -137,7 +139,16 @@ def test_only_the_branch_that_is_taken_is_computed(request, tmp_path, device):
 def test_a_token_takes_few_launches_on_a_mali(tmp_path):
     model = load_model(decoder(tmp_path / "m.onnx", level=4), **OPTIONS)
     launches = compile_best(model.entries[1], profile_target("rk3588")).program.launches
-    assert len(launches) <= 6 * LAYERS + 8
+    assert len(launches) <= 5 * LAYERS + 8
+
+
+@pytest.mark.emulated
+def test_oclgrind_finds_no_race_in_a_decoder(tmp_path):
+    model = load_model(decoder(tmp_path / "m.onnx", level=4), **OPTIONS)
+    folders = [tmp_path / str(n) for n, _ in enumerate(model.entries)]
+    for entry, folder in zip(model.entries, folders, strict=True):
+        write_program(compile_best(entry, profile_target("rk3399")).program, folder)
+    assert oclgrind(folders) == ""
 
 
 @pytest.mark.emulated

@@ -110,5 +110,7 @@ def _tables(g: GraphBuilder, call: Call, end: Extent) -> dict[str, Value]:
     if cos.rank != 2 or cos.shape != sin.shape:
         raise Unsupported("its cosines and sines are not two tables of one shape")
     at_least(cos.shape[0] - end, 0, f"its rotary tables end at {cos.shape[0]} tokens")
-    rows = {0: slice(0, bounds(end)[1])}
-    return {"cos": shapes.take(g, cos, rows), "sin": shapes.take(g, sin, rows)}
+    rows = bounds(end)[1]
+    for x in (x for x in (cos, sin) if (x, rows) not in g.first_rows):
+        g.first_rows[x, rows] = shapes.take(g, x, {0: slice(0, rows)})
+    return {"cos": g.first_rows[cos, rows], "sin": g.first_rows[sin, rows]}

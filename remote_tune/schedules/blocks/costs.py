@@ -18,6 +18,7 @@ FINISHING = 4  # instructions that scale an accumulator's block, and add it
 TO_FLOAT, TO_NIBBLES = 4, 1.5  # instructions that make one operand of a word
 SPILLING = 0.06  # of the time, for each register too many
 UNPREFETCHED, OF_ONE_STREAM = 1.05, 1.02
+WOVEN_ROWS, WOVEN_WORDS = 4, 7  # and the registers that they take, with their pointers
 
 
 def _counts(workload: BlockMatmul, dot: Dot | None) -> tuple[float, float]:
@@ -62,6 +63,11 @@ def cpu_cycles(
     return (arithmetic * (1 + 0.02 * x["prefetch"] * (1 - x["unpack"])) + memory) * share
 
 
+def is_woven(limits: Limits, dot: Dot | None, height: Any) -> Any:
+    """Whether a GPU's tile loads a word of each of its rows at once. It then holds fewer."""
+    return (height == WOVEN_ROWS) & (limits.backend.is_gpu and dot is not None)
+
+
 def _block_work(
     workload: BlockMatmul, limits: Limits, dot: Dot | None, rows: Any, lanes: Any, across: Any
 ) -> Work:
@@ -71,10 +77,13 @@ def _block_work(
     weights = gpu_cost.load(limits, 4 * lanes, gpu_cost.lines(across, 4 * lanes))
     row = gpu_cost.load(limits, 16, down) * (it.block / (16 if dot else 4))
     row += gpu_cost.load(limits, 4, down) * (2 if dot else 0)
+    woven = gpu_cost.load(limits, 16, down) * (it.block / 4 + 2)
+    is_one = is_woven(limits, dot, rows)
     return (
         Work(lanes * (unpacking + rows * each))
         + weights * (it.block / it.per_word + 1)
-        + row * rows
+        + row * np.where(is_one, 0, rows)
+        + woven * is_one
     )
 
 
@@ -96,7 +105,8 @@ def tile_cycles(x: Columns, workload: BlockMatmul, limits: Limits, dot: Dot | No
     block = _block_work(workload, limits, dot, height, lanes, gpu_cost.warp_sides(limits, x)[0])
     work = Work(gpu_cost.START + 8 * x["outputs"]) + block * blocks
     words = x["outputs"] * (2 if dot else 1)
-    x["held"] = words + 3 * lanes + 4 * height + 8
+    operands = np.where(is_woven(limits, dot, height), WOVEN_WORDS, lanes + 4 * height + 8)
+    x["held"] = words + 2 * lanes + operands + lanes * bool(workload.format.zero_points)
     time = gpu_cost.time(limits, x, x["groups"], work, _nbytes(workload))
     return time * gpu_cost.crowding(limits, words, x["held"])
 

@@ -4,7 +4,7 @@ Both operands are int32 words of four bytes: a vector of the weights' columns, a
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from remote_tune.compiler.cpu.intrinsics import call
 from remote_tune.compiler.kernel import KernelWriter
@@ -22,7 +22,7 @@ class Dot:
     arch: str
     feature: str
     lanes: int
-    add: Add
+    add: Add = field(compare=False)
     is_signed: bool = True  # the weights' bytes, to the instruction
     row_words: int = 4  # that one load of a row brings; x86 broadcasts straight from memory
     # With 16-bit accumulators: how many a column has, and what adds them up into 32 bits.

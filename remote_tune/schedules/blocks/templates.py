@@ -1,16 +1,25 @@
 """Products with block-quantised weights: in register tiles, or on a GPU in cooperating groups."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
 
 from remote_tune.compiler.builder import ProgramBuilder
 from remote_tune.compiler.kernel import KernelWriter
+from remote_tune.compiler.tensor import Tensor
 from remote_tune.expressions.nodes import Expr
 from remote_tune.schedules import bounds, gpu_cost
 from remote_tune.schedules.blocks import costs
 from remote_tune.schedules.blocks.dots import Dot, dot_for
-from remote_tune.schedules.blocks.rows import Rows, in_whole_blocks, live_rows, round_block
+from remote_tune.schedules.blocks.rows import (
+    Rows,
+    computed_row,
+    in_whole_blocks,
+    live_rows,
+    round_block,
+    stored_row,
+)
 from remote_tune.schedules.blocks.tile import BlockTile, Weights
 from remote_tune.schedules.bounds import ceil_div
 from remote_tune.schedules.contraction import panel_cases
@@ -24,6 +33,8 @@ from remote_tune.workloads.blocks import PANEL, BlockMatmul
 
 MOST_GROUP_ROWS = 8  # with more, sharing the weights among rows gains more than a full GPU does
 ROUNDING_OPERATIONS = 8  # for an element
+ROW_GROUP = 32  # work-items that share a norm's row
+PROLOGUE_BYTES = 1024  # of local memory, for its reductions
 
 
 def _dot(workload: BlockMatmul, limits: Limits, rows: int) -> Dot | None:
@@ -107,7 +118,11 @@ class BlockTiles(Template):
     ) -> None:
         height, width, (depth, columns) = config["tile_rows"], config["tile_columns"], workload.b
         dot, blocks = _dot(workload, limits, height), workload.format.blocks(depth)
-        rows = self._rows(builder, workload, limits, tensors, dot)
+        woven = height if costs.is_woven(limits, dot, height) else 1
+        key = tensors["a"], live_rows(tensors["output"]), workload.format, workload.activations
+        rows = builder.once(
+            (*key, dot, woven), lambda: self._rows(builder, workload, limits, tensors, dot, woven)
+        )
         epilogue, is_gpu = Epilogue.of(workload, limits, tensors), not limits.cpu
         lanes = width if is_gpu else _cpu_lanes(workload, limits)
         panels, tiles = ceil_div(columns, width), ceil_div(live_rows(tensors["output"]), height)
@@ -120,19 +135,23 @@ class BlockTiles(Template):
                 weights = Weights(k, workload, tensors, dot, *terms)
                 if config.get("unpack"):
                     size = blocks * weights.steps * weights.operands * width
-                    weights.unpack_into(memory := k.private("panel", size, rows.values.dtype))
+                    weights.unpack_into(
+                        memory := k.private("panel", size, rows.parts["values"].dtype)
+                    )
                     weights = replace(weights, unpacked=memory)
                 for number in [own] if is_gpu else k.range(tiles):
-                    first = k.min(number * height, workload.rows - height)  # the last moves back
-                    starts = [(first + n) * blocks for n in range(height)]
-                    tile = BlockTile(weights, rows, starts, _row_lanes(limits))
+                    first = number * height
+                    if woven == 1:
+                        first = k.min(first, workload.rows - height)  # the last moves back
+                    tile = BlockTile(weights, rows, first, height, _row_lanes(limits))
                     for block in k.range(blocks):
                         tile.add_block(block)
-                    # Two work-items must not store the rows that their tiles share.
-                    shared = -workload.rows % height if is_gpu else 0
+                    # A work-item must not store the rows that it shares, or those past the end.
+                    rest = workload.rows % height if is_gpu else 0
+                    kept = range(rest) if woven > 1 else range(height - rest, height)
                     for valid in panel_cases(k, column, width, columns):
                         for n, registers in enumerate(tile.sums):
-                            with k.when(n >= shared or number < workload.rows // height):
+                            with k.when(not rest or n in kept or number < workload.rows // height):
                                 for at, x in zip(range(0, valid, lanes), registers, strict=False):
                                     _store(k, epilogue, first + n, column + at, x.value, valid - at)
 
@@ -143,22 +162,34 @@ class BlockTiles(Template):
         limits: Limits,
         tensors: Tensors,
         dot: Dot | None,
+        woven: int,
     ) -> Rows:
-        a, it = in_whole_blocks(builder, limits, workload, tensors["a"]), workload.format
+        it, live = workload.format, live_rows(tensors["output"])
         if workload.activations != "int8":
-            return Rows(a)
-        blocks = it.blocks(workload.depth)
-        rows = Rows.allocated(builder.scratch, it, workload.rows * blocks, dot)
-        with builder.kernel("round", "float32", ROUNDING_OPERATIONS * a.size) as k:
-            for (number,) in k.grid(live_rows(tensors["output"]) * blocks):
-                round_block(k, limits, it, dot, (a, number), (rows, number))
+            return Rows.of_floats(in_whole_blocks(builder, limits, workload, tensors["a"]), it)
+        rows = Rows.allocated(builder.scratch, workload, workload.rows, dot, woven)
+        operations = ROUNDING_OPERATIONS * math.prod(workload.a)
+        if tensors.prologue:
+            size = min(ROW_GROUP, limits.max_group, limits.backend.max_item_sizes[0])
+            with builder.group_kernel("round", "float32", 2 * operations) as group:
+                for (row,) in group.groups(size, live):
+                    source = computed_row(group, tensors.prologue, row)
+                    for block in group.shared(rows.blocks):
+                        round_block(group, limits, it, dot, source, (rows, row), block)
+            return rows
+        a = in_whole_blocks(builder, limits, workload, tensors["a"])
+        with builder.kernel("round", "float32", operations) as k:
+            for (number,) in k.grid(live * rows.blocks):
+                row, block = number // rows.blocks, number % rows.blocks
+                round_block(k, limits, it, dot, stored_row(k, a, row), (rows, row), block)
         return rows
 
 
 class BlockGroups(Template):
     """For a token: a work-group takes some columns of one row, and its items share their sums.
 
-    Each group rounds the row for itself, which costs less than a launch.
+    Each group rounds the row for itself, and works out a norm before it: that costs less than a
+    launch.
     """
 
     name = "block_groups"
@@ -184,7 +215,8 @@ class BlockGroups(Template):
             "local memory fits",
             "the rounded row and the partial sums wait there",
             lambda group_columns, splits: (
-                rounded + 4 * group_columns * splits <= limits.backend.local_memory_bytes
+                rounded + PROLOGUE_BYTES + 4 * group_columns * splits
+                <= limits.backend.local_memory_bytes
             ),
         )
         bounds.add_cooperating_groups(space, limits)
@@ -210,23 +242,28 @@ class BlockGroups(Template):
     ) -> None:
         lanes, width, splits = (config[x] for x in ("tile_columns", "group_columns", "splits"))
         (depth, columns), it, dot = workload.b, workload.format, _dot(workload, limits, 1)
-        a, blocks = in_whole_blocks(builder, limits, workload, tensors["a"]), it.blocks(depth)
+        blocks, norm = it.blocks(depth), tensors.prologue
+        a = norm or in_whole_blocks(builder, limits, workload, tensors["a"])
         epilogue, counts = Epilogue.of(workload, limits, tensors), (splits, width // lanes)
         with builder.group_kernel(self.name, "float32", workload.flops) as k:
             parts, live = k.local("parts", splits * width), live_rows(tensors["output"])
             for group, row in k.groups(config["group_x"], ceil_div(columns, width), live):
-                rows, start = Rows(a), row * blocks
-                if workload.activations == "int8":
-                    rows, start = Rows.allocated(k.local, it, blocks, dot), 0
+                if isinstance(a, Tensor) and workload.activations != "int8":
+                    rows, own = Rows.of_floats(a, it), row
+                else:
+                    source = (
+                        stored_row(k, a, row) if isinstance(a, Tensor) else computed_row(k, a, row)
+                    )
+                    rows, own = Rows.allocated(k.local, workload, 1, dot), 0
                     for block in k.shared(blocks):
-                        round_block(k, limits, it, dot, (a, row * blocks + block), (rows, block))
+                        round_block(k, limits, it, dot, source, (rows, own), block)
                     k.barrier()
                 for item in k.shared(splits * width // lanes):
                     split, vector = k.unravel(item, counts)
                     weights = Weights(
                         k, workload, tensors, dot, group * width + vector * lanes, 1, lanes
                     )
-                    tile = BlockTile(weights, rows, [start], _row_lanes(limits))
+                    tile = BlockTile(weights, rows, own, 1, _row_lanes(limits))
                     for n in k.range(ceil_div(blocks - split, splits)):
                         tile.add_block(n * splits + split)
                     k.store(parts, split * width + vector * lanes, tile.sums[0][0].value)

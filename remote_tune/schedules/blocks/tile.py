@@ -2,12 +2,12 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from remote_tune.compiler.kernel import KernelWriter, Register
 from remote_tune.compiler.tensor import WORD, Tensor
-from remote_tune.expressions.nodes import Expr, Node, constant, splat
+from remote_tune.expressions.nodes import Expr, Node, constant
 from remote_tune.schedules.blocks.dots import NARROW_TERMS, Dot
 from remote_tune.schedules.blocks.rows import Rows, centre
 from remote_tune.schedules.template import Tensors
@@ -17,6 +17,7 @@ NIBBLES, SIGN_BITS = 0x0F0F0F0F, -0x7F7F7F80
 PREFETCHED_STEPS = 64  # each a cache line
 
 Load = Callable[[Expr, int], list[Node]]  # a step's operands, for one of the tile's vectors
+Pick = Callable[[int, int, int], Node]  # a row's nth element, in some lanes
 
 
 @dataclass(frozen=True)
@@ -96,29 +97,28 @@ class Weights:
 
 
 class BlockTile:
-    """`starts` has the number of each row's first block in `rows`."""
+    """Takes `height` of the rows, from the `first`."""
 
-    def __init__(self, weights: Weights, rows: Rows, starts: Sequence[Expr], row_lanes: int):
-        self._k, self._weights, self._rows, self._starts = weights.k, weights, rows, starts
+    def __init__(self, weights: Weights, rows: Rows, first: Expr, height: int, row_lanes: int):
+        self._k, self._weights, self._rows, self._first_row = weights.k, weights, rows, first
         self._format, self._row_lanes = weights.workload.format, row_lanes
-        self.sums = [self._k.zeros(weights.vectors, weights.lanes) for _ in starts]
-        self._places = [*itertools.product(range(len(starts)), range(weights.vectors))]
+        self.sums = [self._k.zeros(weights.vectors, weights.lanes) for _ in range(height)]
+        self._places = [*itertools.product(range(height), range(weights.vectors))]
 
     def add_block(self, block: Expr) -> None:
         if (dot := self._weights.dot) is None:
             self._add_floats(block)
             return
-        k, rows, weights, it = self._k, self._rows, self._weights, self._format
-        assert rows.scales and rows.sums
+        k, weights, it = self._k, self._weights, self._format
         totals = self._integer_sums(block, dot)
         scales = functools.cache(functools.partial(weights.of_block, "scales", block))
         zeros = functools.cache(
             lambda n: k.let(weights.of_block("zeros", block, n) - centre(it, dot))
         )
-        for row, start in enumerate(self._starts):
-            step = k.load(rows.scales, start + block)
-            own = k.load(rows.sums, start + block) if it.zero_points else None
-            for vector, register in enumerate(self.sums[row]):
+        steps, sums = (self._row_loader(x, block) for x in ("scale", "sum"))
+        for row, registers in enumerate(self.sums):
+            step, own = steps(row, 0, 1), sums(row, 0, 1) if it.zero_points else None
+            for vector, register in enumerate(registers):
                 real = totals[row, vector].astype("float32")
                 real = real if own is None else real - zeros(vector) * own
                 k.assign(register, real * (scales(vector) * step) + register.value)
@@ -128,28 +128,33 @@ class BlockTile:
         load = weights.loader(block)
         for step in k.range(weights.steps):
             operands = [load(step, vector) for vector in range(weights.vectors)]
-            values = self._row_loader(block * it.block + step * it.per_word, it.block, lanes)
+            values = self._row_loader("values", block, step * it.per_word, lanes)
             for n in range(it.per_word):
                 right = [k.let(x[n]) for x in operands]
                 for row, vector in self._places:
                     register, left = self.sums[row][vector], values(row, n, weights.lanes)
                     k.assign(register, left * right[vector] + register.value)
 
-    def _row_loader(self, origin: Expr, pitch: int, count: int) -> Callable[[int, int, int], Node]:
-        """Gives a row's nth element from `origin` in some lanes. One load brings `count`."""
-        k, tensor = self._k, self._rows.values
+    def _row_loader(self, name: str, block: Expr, origin: Expr = 0, count: int = 1) -> Pick:
+        """For a part of a block, from `origin`. One load brings `count`, unless rows are woven."""
+        k, rows = self._k, self._rows
 
         @functools.cache
-        def loaded(row: int, first: int) -> Node:
-            return k.load(tensor, self._starts[row] * pitch + origin + first, count, tensor.dtype)
+        def loaded(row: int, n: int, lanes: int) -> Node:
+            return rows.load(k, name, (self._first_row + row, block, origin + n), lanes)
 
-        return lambda row, n, lanes: k.shuffle([loaded(row, n - n % count)], [n % count] * lanes)
+        if rows.woven > 1:
+            return lambda row, n, lanes: k.shuffle([loaded(0, n, rows.woven)], [row] * lanes)
+        return lambda row, n, lanes: k.shuffle(
+            [loaded(row, n - n % count, count)], [n % count] * lanes
+        )
 
     def _integer_sums(self, block: Expr, dot: Dot) -> dict[tuple[int, int], Node]:
         k, it, weights = self._k, self._format, self._weights
         if dot.rows > 1:
             return self._paired_sums(block, dot)
-        totals = {place: k.register(self._first(block, place[0])) for place in self._places}
+        first = self._starts(block)
+        totals = {place: k.register(first(place[0])) for place in self._places}
         for runs, values in self._runs(block, dot):
             # Accumulators of 16 bits take a byte's two nibbles in turn.
             for nibble in range(2 if dot.widen and it.bits == 8 else 1):
@@ -184,24 +189,25 @@ class BlockTile:
                     right = k.shuffle([low[vector], high[vector]], picks)
                     k.assign(register, dot.add(register.value, left, right))
 
+        first = self._starts(block)
+
         def total(row: int, vector: int) -> Node:
             halves = [sums[row - row % 2, vector, half].value for half in (0, 1)]
-            return k.shuffle(halves, [row % 2 * 2 + x for x in (0, 1, 4, 5)]) + self._first(
-                block, row
-            )
+            return k.shuffle(halves, [row % 2 * 2 + x for x in (0, 1, 4, 5)]) + first(row)
 
         return {place: total(*place) for place in self._places}
 
-    def _first(self, block: Expr, row: int) -> Node:
-        """What an integer sum starts from: with no zero points, the middle's part."""
-        if self._format.zero_points or not self._rows.sums:
-            return constant(0, "int32", self._weights.lanes)
-        own = self._k.load(self._rows.sums, self._starts[row] + block, 1, "int32")
-        return splat(own, self._weights.lanes)
+    def _starts(self, block: Expr) -> Callable[[int], Node]:
+        """What each row's integer sums start from: with no zero points, the middle's part."""
+        lanes = self._weights.lanes
+        if self._format.zero_points:
+            return lambda _: constant(0, "int32", lanes)
+        sums = self._row_loader("sum", block)
+        return lambda row: sums(row, 0, lanes)
 
     def _runs(
         self, block: Expr, dot: Dot
-    ) -> Iterator[tuple[Callable[[int], Iterator[list[Node]]], Callable[[int, int, int], Node]]]:
+    ) -> Iterator[tuple[Callable[[int], Iterator[list[Node]]], Pick]]:
         """Loop over a block's runs. Each gives its words of weights, in order, and the rows'."""
         k, it, weights = self._k, self._format, self._weights
         terms, load = min(it.block, NARROW_TERMS), weights.loader(block)
@@ -214,5 +220,4 @@ class BlockTile:
                     for n in (0, 1) if it.bits == 4 else (nibble,):
                         yield [k.let(x[n]) for x in operands]
 
-            origin = (block * it.block + run * terms) // WORD
-            yield words, self._row_loader(origin, it.block // WORD, dot.row_words)
+            yield words, self._row_loader("values", block, run * terms // WORD, dot.row_words)

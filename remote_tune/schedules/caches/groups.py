@@ -2,6 +2,7 @@
 a time, and rescales its sums as the largest score grows. A single token needs no other launch."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +24,14 @@ from remote_tune.workloads.base import Workload
 from remote_tune.workloads.cached_attention import CachedAttention
 
 MOST_ROWS = 4  # their scores make one vector
+PARTS = 4  # neighbouring work-items share each key, so that they read whole cache lines
+KEYS = 2  # that a work-item scores at once. With more, Mesa spills
 LOWEST = -1e30  # not infinite, so that a chunk in which a query sees no key gives no NaN
+
+
+def _whole(rows: Any) -> Any:
+    """The lanes of a vector that holds so many rows."""
+    return rows + (rows == 3)
 
 
 class CachedGroups(Template):
@@ -37,23 +45,25 @@ class CachedGroups(Template):
         rows, space, vectors = it.query[1] * it.group, Space(), it.width // math.gcd(it.width, 4)
         space.knob("tile_rows", range(1, min(rows, MOST_ROWS) + 1))
         bounds.bound_tiles(space, limits, {"tile_rows": rows})
-        space.knob("chunk", {min(n, it.cache) for n in (128, 256, 512, 1024)})
+        space.knob("chunk", {min(n, it.cache) for n in (64, 128, 256, 512, 1024)})
         space.knob("splits", [1, 2, 4, 8])
         bounds.add_cooperating_groups(space, limits)
         space.bound(
             "local memory fits",
             "the queries, a chunk's weights and the partial sums wait there",
             lambda tile_rows, chunk, splits, group: (
-                16 * (chunk + splits + group) + 4 * it.width * (1 + tile_rows * (1 + splits))
+                4 * _whole(tile_rows) * ((PARTS + 1) * (chunk + KEYS) + splits + group)
+                + 4 * it.width * (1 + tile_rows * (1 + splits))
                 <= limits.backend.local_memory_bytes
             ),
         )
-        x, warp = space.columns, gpu_cost.generation(limits).warp
+        x, parts = space.columns, math.gcd(vectors, PARTS)
         height, keys = x["tile_rows"], max(it.most_seen - it.query[1] // 2, 1)
         x["groups"] = it.key[0] * it.key[2] * ceil_div(rows, height)
-        near, far = gpu_cost.load(limits, 16, 1), gpu_cost.load(limits, 16, warp)
+        near = gpu_cost.load(limits, 16, 1)
+        far = gpu_cost.load(limits, 16, ceil_div(gpu_cost.generation(limits).warp, parts))
         phases = (
-            (keys, Work(80) + (far + (near + Work(4)) * height) * vectors),
+            (keys, Work(80) + (far + near * (height / KEYS) + Work(4 * height)) * vectors),
             (x["splits"] * vectors, (near * 2 + Work(4 * height + 6)) * (keys / x["splits"])),
         )
         combining = near * (x["group"] * np.ceil(keys / x["chunk"]))
@@ -102,7 +112,7 @@ class _Group:
             config[x] for x in ("tile_rows", "chunk", "splits")
         )
         self._batch, self._head, self._number = task
-        self._lanes, self._row_lanes = math.gcd(it.width, 4), 1 << (self._height - 1).bit_length()
+        self._lanes, self._row_lanes = math.gcd(it.width, 4), _whole(self._height)
         self._vectors = it.width // self._lanes
         self._queries = k.local("queries", self._height * it.width)
         self._weights = k.local("weights", self._chunk * self._row_lanes)
@@ -165,20 +175,22 @@ class _Group:
             with k.when(self._number < 1):
                 tokens.append(self._batch, 0, self._head, piece)
         k.barrier()
-        return self._joined(self._dots(key, 0))
+        return k.let(tokens.capped(*self._dots(key, [0], 0, 1)))
 
-    def _dots(self, keys: Tensor, start: Expr) -> list[Node]:
+    def _dots(self, keys: Tensor, starts: list[Expr], part: Expr, parts: int) -> list[Node]:
+        """For each of some keys, every row's product with it, over one part of their vectors."""
         k, lanes = self._k, self._lanes
-        sums = k.zeros(self._height, lanes)
-        unroll = math.gcd(self._vectors, 4 // self._row_lanes * 2)
-        for run in k.range(self._vectors // unroll):
-            for at in ((run * unroll + step) * lanes for step in range(unroll)):
+        sums = [k.zeros(self._height, 1) for _ in starts]
+        for step in k.range(self._vectors // parts):
+            at = (step * parts + part) * lanes
+            rows = range(self._height)
+            queries = [k.load(self._queries, n * self._it.width + at, lanes) for n in rows]
+            for start, registers in zip(starts, sums, strict=True):
                 key = k.load(keys, start + at, lanes)
-                for n, own in enumerate(sums):
-                    k.assign(
-                        own, k.load(self._queries, n * self._it.width + at, lanes) * key + own.value
-                    )
-        return [k.let(self._tokens.capped(k.folded("add", x.value))) for x in sums]
+                for query, own in zip(queries, registers, strict=True):
+                    for n in range(lanes):
+                        k.assign(own, k.shuffle([query], [n]) * k.shuffle([key], [n]) + own.value)
+        return [self._joined([x.value for x in registers]) for registers in sums]
 
     def _joined(self, rows: list[Node]) -> Node:
         return self._k.shuffle(rows, [min(n, self._height - 1) for n in range(self._row_lanes)])
@@ -186,8 +198,20 @@ class _Group:
     def _score(self, first: Expr, size: Expr, top: Node) -> Node:
         """Store a chunk's scores. Returns each row's largest so far."""
         k, keys, highest = self._k, self._tensors["key_cache"], self._k.register(top)
+        parts, lanes = math.gcd(self._vectors, PARTS), self._row_lanes
+        pitch, stride = self._chunk + -self._chunk % KEYS, k.let(ceil_div(size, KEYS))
+        partial = k.local("partial", parts * pitch * lanes)
+        for item in k.shared(stride * parts):
+            own, part = [n * stride + item // parts for n in range(KEYS)], item % parts
+            places = ([self._batch, self._head, first + k.min(n, size - 1)] for n in own)
+            sums = self._dots(keys, [start_of(keys, x) for x in places], part, parts)
+            for n, vector in zip(own, sums, strict=True):
+                k.store(partial, (part * pitch + k.min(n, pitch - 1)) * lanes, vector)
+        k.barrier()
         for n in k.shared(size):
-            scores = self._dots(keys, start_of(keys, [self._batch, self._head, first + n]))
+            total = sum(k.load(partial, (part * pitch + n) * lanes, lanes) for part in range(parts))
+            total = k.let(self._tokens.capped(k.let(total)))
+            scores = [k.shuffle([total], [row]) for row in range(self._height)]
             place = constant(cast(first + n, "int32"), "int32")
             seen = (self._tokens.sees(self._place(row)[1], place) for row in range(self._height))
             masked = k.let(
