@@ -10,7 +10,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks.decoding import language
+from benchmarks.decoding import language, speech
 from benchmarks.models import row
 from benchmarks.scratch import empty_records
 
@@ -19,6 +19,7 @@ PARTS = {
     "a76": language.on_a76,
     "g610": language.on_g610,
     "agreement": language.agreement,
+    "whisper": speech.timed,
 }
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)

@@ -7,11 +7,13 @@ import tarfile
 
 import numpy as np
 import onnx
+from tokenizers import Tokenizer
 
 from benchmarks import zoo
 
 SMOL, WHISPER = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai/whisper-tiny"
 LLAMA = "llama-cpp-python==0.3.38"  # built for this machine, which conda-forge's llama.cpp is not
+OPTIMUM = zoo.EXPORTER_PACKAGES[0], "optimum-onnx[onnxruntime]", "transformers<4.58"
 QUANTIZE = """import ctypes, sys, llama_cpp as c
 terms = c.llama_model_quantize_default_params()
 terms.ftype = c.LLAMA_FTYPE_MOSTLY_Q4_0
@@ -28,6 +30,10 @@ def _snapshot(repository):
     from huggingface_hub import snapshot_download
 
     return snapshot_download(repository, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+
+
+def tokenizer(folder):
+    return Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
 
 
 def built(repository, folder):
@@ -62,8 +68,7 @@ def float_activations(graph):
 
 
 def by_optimum(repository, task, folder):
-    packages = zoo.EXPORTER_PACKAGES[0], "optimum-onnx[onnxruntime]", "transformers<4.58"
-    tool = zoo.environment("optimum", *packages).with_name("optimum-cli")
+    tool = zoo.environment("optimum", *OPTIMUM).with_name("optimum-cli")
     _run(tool, "export", "onnx", "--model", _snapshot(repository), "--task", task, folder)
 
 

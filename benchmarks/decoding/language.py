@@ -104,9 +104,7 @@ def on_g610(folder, options):
 
 def agreement(folder, options):
     """Each side is fed the tokens that ONNX Runtime chose, one at a time."""
-    from tokenizers import Tokenizer
-
-    words = Tokenizer.from_file(str(files.SMOL_4BIT.path / "tokenizer.json"))
+    words = files.tokenizer(files.SMOL_4BIT.path)
     asked = words.encode(f"<|im_start|>user\n{QUESTION}<|im_end|>\n<|im_start|>assistant\n").ids
     floats = files.variant("float_activations", files.float_activations)
     for kind, path in (("int8", files.SMOL_4BIT.path / "model.onnx"), ("float", floats)):

@@ -26,6 +26,7 @@ class Tensor:
     image_row: int = 0  # if it is an OpenCL image, the elements in each row of that
     alias_of: str = ""  # its buffer's name, if it shows that buffer as another type
     counts: tuple[Expr, ...] = ()  # where along each axis a kernel may stop, if not at its end
+    stays_narrow: bool = False  # whether these weights keep their type when they are packed
 
     @classmethod
     def dense(cls, name: str, hint: str, dtype: str, shape: Sequence[int]) -> "Tensor":

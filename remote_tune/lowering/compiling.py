@@ -17,6 +17,7 @@ from remote_tune.lowering.branches import guards
 from remote_tune.lowering.chains import find_chains
 from remote_tune.lowering.fast_functions import with_fast_functions
 from remote_tune.lowering.fit import check_bounds_fit
+from remote_tune.lowering.narrowing import narrowed_if_exact, streamed_weights, weights_of
 from remote_tune.lowering.options import (
     DENSE_LAYOUT,
     LOOP_KNOBS,
@@ -82,6 +83,7 @@ class _Lowering:
         self.places = Placement(self.builder, model, DENSE_LAYOUT in options)
         self.layers = [layer for layer in model.layers if self.places.has_work(layer)]
         tunable = (x for x in self.layers if isinstance(x, TunedLayer))
+        self._streamed = streamed_weights(model, target)
         self._prologues = prologues(model) if target.backend.is_gpu else {}
         self._choices = {x: _exact_if_needed(x, *chosen[x.workload]) for x in tunable}
         self._varying = scalars.varying_numbers(self.layers) if target.backend.sends_source else {}
@@ -143,6 +145,8 @@ class _Lowering:
         tensors = _operands(self.builder, own, self.places, layer)
         if tensors.formula:
             tensors.formula = self._finished(layer, tensors.formula)
+        if (weights := weights_of(layer)) and weights.name in self._streamed:
+            tensors["b"] = narrowed_if_exact(self.builder, tensors["b"])
         if norm := self._prologues.get(layer):
             tensors.prologue = self._formula(norm)
         return tensors

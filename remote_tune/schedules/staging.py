@@ -51,7 +51,7 @@ def copy_cost(conv: Conv2d, limits: Limits, size: float) -> float:
 
 def narrowed(builder: ProgramBuilder, weights: Tensor, dtype: str) -> Tensor:
     """A model's weights that are read in place, converted once to the workload's type."""
-    if weights.dtype == dtype or builder.known(weights) is None:
+    if weights.dtype == dtype or weights.stays_narrow or builder.known(weights) is None:
         return weights
     return builder.constant(weights.hint, builder.values(weights).astype(dtype))
 

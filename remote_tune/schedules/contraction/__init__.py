@@ -197,6 +197,7 @@ def pack(
     panels, depth = ceil_div(c.columns.extent, width), volume(c.depth)
     if (values := builder.known(b)) is not None:
         axes = [*own, *c.depth, c.columns]
+        numerics = Numerics.plain(b.dtype) if b.stays_narrow else numerics
         flat = np.ascontiguousarray(values, numerics.stored).reshape(-1)[b.offset :]
         strides = [axis.b * flat.itemsize for axis in axes]
         source = np.lib.stride_tricks.as_strided(flat, [axis.extent for axis in axes], strides)
