@@ -1,12 +1,14 @@
 """Weights that are quantised in blocks stay packed, and give their runtime's values."""
 
 import itertools
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 from remote_tune import UsageError, load_model
+from remote_tune.schedules.blocks.centred import CentredTile
 from remote_tune.tuning.model.choices import compile_best
 from remote_tune.workloads.blocks import BITS, BLOCKS, BlockMatmul
 from tests.support.cores import CORES, on_core
@@ -73,6 +75,26 @@ def test_rounded_activations_give_the_float64_product(request, tmp_path, device)
 def test_each_arm_core_gives_the_float64_product(tmp_path, core, level):
     inputs, model = products(tmp_path / "m.onnx", level), load_model(tmp_path / "m.onnx")
     assert_as_float64(model, inputs, on_core(core, model, [inputs], tmp_path)[1][0])
+
+
+@pytest.mark.emulated
+def test_sdot_is_exact_with_float16_scales_even_at_the_largest_sums(tmp_path):
+    blocks, text = Blocks(4), ""
+    for n, (bits, block) in enumerate(itertools.product(BITS, BLOCKS)):
+        text += blocks.product(
+            f"y{n}", "x_41x512", 512, 24, bits, block, ZEROS[n % 2 and bits == 4]
+        )
+    for name, x in blocks.constants.items():
+        x[:] = x.astype("f2") if name.endswith("s") else x
+        x[:2] = np.reshape([0, 255], (2, 1, 1)) if name.endswith("q") else x[:2]
+    inputs = write(path := tmp_path / "m.onnx", text, constants=blocks.constants)
+    inputs["x_41x512"][:2] = [[1], [-1]]
+    model = load_model(path)
+    with mock.patch.object(
+        CentredTile, "add_block", autospec=True, side_effect=CentredTile.add_block
+    ) as used:
+        assert_as_float64(model, inputs, on_core("cortex-a76", model, [inputs], tmp_path)[1][0])
+    assert used.call_count == len(BITS) * len(BLOCKS)
 
 
 def normed(path):

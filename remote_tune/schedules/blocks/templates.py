@@ -1,7 +1,6 @@
 """Products with block-quantised weights: in register tiles, or on a GPU in cooperating groups."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from remote_tune.compiler.tensor import Tensor
 from remote_tune.expressions.nodes import Expr
 from remote_tune.schedules import bounds, gpu_cost
 from remote_tune.schedules.blocks import costs
+from remote_tune.schedules.blocks.centred import CentredTile, CentredWeights, can_centre
 from remote_tune.schedules.blocks.dots import Dot, dot_for
 from remote_tune.schedules.blocks.rows import (
     Rows,
@@ -124,6 +124,7 @@ class BlockTiles(Template):
             (*key, dot, woven), lambda: self._rows(builder, workload, limits, tensors, dot, woven)
         )
         epilogue, is_gpu = Epilogue.of(workload, limits, tensors), not limits.cpu
+        is_centred = bool(config.get("unpack")) and can_centre(workload.format, dot)
         lanes = width if is_gpu else _cpu_lanes(workload, limits)
         panels, tiles = ceil_div(columns, width), ceil_div(live_rows(tensors["output"]), height)
         with builder.kernel(self.name, "float32", workload.flops) as k:
@@ -132,18 +133,17 @@ class BlockTiles(Template):
             ):
                 column = panel * width
                 terms = column, width // lanes, lanes, bool(config.get("prefetch"))
-                weights = Weights(k, workload, tensors, dot, *terms)
-                if config.get("unpack"):
-                    size = blocks * weights.steps * weights.operands * width
-                    weights.unpack_into(
-                        memory := k.private("panel", size, rows.parts["values"].dtype)
-                    )
-                    weights = replace(weights, unpacked=memory)
+                weights = (CentredWeights if is_centred else Weights)(
+                    k, workload, tensors, dot, *terms
+                )
+                weights = weights.unpacking() if config.get("unpack") else weights
                 for number in [own] if is_gpu else k.range(tiles):
                     first = number * height
                     if woven == 1:
                         first = k.min(first, workload.rows - height)  # the last moves back
-                    tile = BlockTile(weights, rows, first, height, _row_lanes(limits))
+                    tile = (CentredTile if is_centred else BlockTile)(
+                        weights, rows, first, height, _row_lanes(limits)
+                    )
                     for block in k.range(blocks):
                         tile.add_block(block)
                     # A work-item must not store the rows that it shares, or those past the end.

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from remote_tune.compiler.kernel import KernelWriter, Register
 from remote_tune.compiler.tensor import WORD, Tensor
@@ -49,10 +49,10 @@ class Weights:
         column = self.first + vector * self.lanes
         return (column // PANEL * tensor.shape[1] + step) * PANEL + column % PANEL
 
-    def of_block(self, name: str, block: Expr, vector: int) -> Node:
+    def of_block(self, name: str, block: Expr, vector: int, dtype: str = "") -> Node:
         """Its scales or its zero points."""
         tensor = self.tensors[name]
-        return self.k.load(tensor, self._index(tensor, block, vector), self.lanes)
+        return self.k.load(tensor, self._index(tensor, block, vector), self.lanes, dtype)
 
     def loader(self, block: Expr) -> Load:
         """Begin a block. The steps that are then loaded count from its first."""
@@ -83,14 +83,24 @@ class Weights:
 
         return load
 
-    def unpack_into(self, target: Tensor) -> None:
-        for block in self.k.range(self.workload.format.blocks(self.workload.depth)):
+    def unpacking(self) -> "Weights":
+        """Put all their operands in the task's own memory, for its tiles to share."""
+        k, blocks = self.k, self.workload.format.blocks(self.workload.depth)
+        size = blocks * self.steps * self.operands * self.vectors * self.lanes
+        target = k.private("panel", size, "int32" if self.dot else "float32")
+        for block in k.range(blocks):
             load = self.loader(block)
-            for step in self.k.range(self.steps):
-                for vector in range(self.vectors):
+            changes = [self.for_panel(block, vector) for vector in range(self.vectors)]
+            for step in k.range(self.steps):
+                for vector, changed in enumerate(changes):
                     for n, operand in enumerate(load(step, vector)):
                         place = self._place(block * self.steps + step, vector, n)
-                        self.k.store(target, place, operand)
+                        k.store(target, place, changed(operand))
+        return replace(self, unpacked=target)
+
+    def for_panel(self, block: Expr, vector: int) -> Callable[[Node], Node]:
+        """What becomes of an operand as it is unpacked."""
+        return lambda operand: operand
 
     def _place(self, step: Expr, vector: int, number: int) -> Expr:
         return ((step * self.operands + number) * self.vectors + vector) * self.lanes
