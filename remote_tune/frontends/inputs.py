@@ -172,7 +172,9 @@ class Inputs:
             for own, size in zip(sizes, shape, strict=True):
                 if own in names and sizes.count(own) == 1:
                     implied.setdefault(str(own), set()).add(size)
-        return {name: x.pop() for name, x in implied.items() if len(x) == 1} | stated
+        known = {name: x.pop() for name, x in implied.items() if len(x) == 1} | stated
+        sums = {name: _terms(name) for name in names if {*known} >= {*_terms(name)}}
+        return {name: _total([known[x] for x in terms]) for name, terms in sums.items()} | known
 
     def _wanted(self, name: str) -> Sequence[Bounds | None]:
         sizes = (self._named.get(n) if isinstance(n, str) else n for n in self._declared[name])
@@ -186,6 +188,7 @@ class Inputs:
             )
             pairs = (pair for n in open_ for pair in zip(self._declared[n], open_[n], strict=True))
             names = list(dict.fromkeys(own for own, size in pairs if size is None))
+            names = [x for x in names if "+" not in str(x) or not {*names} >= {*_terms(str(x))}]
             cure = (
                 option("dims", dict.fromkeys(names, 1)) if all(names) and len(open_) > 1 else cure
             )
@@ -205,6 +208,16 @@ class Inputs:
             self._sizes[key] = self._g.sizes.of(self._g.sizes.add(scalar, *size))
             self.dimensions |= {} if is_state else {scalar: Dimension(key[0], *size)}
         return self._sizes[key]
+
+
+def _terms(name: str) -> list[str]:
+    """Optimum names a mask's length "past_sequence_length + sequence_length"."""
+    return [term.strip() for term in name.split("+")]
+
+
+def _total(sizes: Sequence[Bounds]) -> Bounds:
+    low, high = map(sum, zip(*(n if isinstance(n, tuple) else (n, n) for n in sizes), strict=True))
+    return low if low == high else (low, high)
 
 
 def _state_pairs(

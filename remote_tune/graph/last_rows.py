@@ -23,6 +23,10 @@ def last_row(g: GraphBuilder, x: Value, needed: Iterable[Value]) -> Value:
         if axes.keys().isdisjoint(layer.outputs):
             continue
         own = dict(_row_axes(layer, axes.get(layer.outputs[0], WHOLE)))
+        # With one row, an inner product would pack floats otherwise than its twins in other layers,
+        # and the entry points could not share all their weights.
+        is_float = isinstance(layer, TunedLayer) and isinstance(layer.workload, Matmul)
+        own = {} if is_float and any(isinstance(x, TunedLayer) for x in layers) else own
         layers += [layer] if own else []
         for source in layer.inputs:
             axis = own.get(source, WHOLE)

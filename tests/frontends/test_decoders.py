@@ -73,6 +73,19 @@ def test_only_the_last_tokens_logits_are_computed(cpu, tmp_path):
         load_model(path, last_token="scores", **OPTIONS)
 
 
+def test_float_weights_are_stored_once_with_only_the_last_token(cpu, tmp_path):
+    text = "\n".join(
+        f"up{n} = MatMul(h{n}, wu{n}_96x288)\nr{n} = Relu(up{n})\nh{n + 1} = MatMul(r{n}, wd{n}_288x96)"
+        for n in range(3)
+    )
+    text = f"h0 = Relu(x_64x96)\n{text}\nlogits = MatMul(h3, w_96x200)"
+    write(path := tmp_path / "m.onnx", text, declared={"x_64x96": ["tokens", 96]})
+    model = load_model(path, dims={"tokens": (1, 64)}, last_token="logits")
+    constants = compile_best(model, cpu.target).constants.values()
+    assert len(model.entries) > 1
+    assert sum(x.size > 96 * 96 for x in constants) == 7
+
+
 def test_the_check_passes_rounded_activations_from_the_command_line(tmp_path):
     words = "--dim tokens=1..9 --dim past=0..40 --dim total=1..40 --last-token logits --device cpu"
     path = decoder(tmp_path / "m.onnx", level=4)
@@ -99,6 +112,19 @@ def test_bad_input_fails_one_run_and_leaves_the_state(cpu, tmp_path, form):
             ours.run(feed([1], CACHE))
         ours.reset()
         assert_close(ours.run(feeds[0])["logits"], next(runtime_logits(path, feeds)))
+
+
+def test_a_dimension_that_is_named_as_a_sum_needs_no_option(tmp_path):
+    names = {"x_2": ["past"], "x_3": ["new"], "x_5": ["past + new"]}
+    write(
+        path := tmp_path / "m.onnx",
+        "both = Concat <axis=0> (x_2, x_3)\ny = Add(both, x_5)",
+        declared=names,
+    )
+    with pytest.raises(UsageError, match=r"'past': 1, 'new': 1}"):
+        load_model(path)
+    assert load_model(path, dims={"past": 2, "new": 3}).inputs["x_5"].shape == (5,)
+    assert load_model(path, dims={"past": (0, 7), "new": 3}).dimensions[-1].range == "3..10"
 
 
 def test_a_mask_with_padding_is_refused(cpu, tmp_path):

@@ -7,7 +7,8 @@ fused multiply-add scales it and takes the large part away. That is exact for a 
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from remote_tune.compiler.cpu.intrinsics import call
 from remote_tune.compiler.tensor import Tensor
@@ -32,7 +33,7 @@ class CentredWeights(Weights):
 
     terms: Tensor | None = None  # LARGE; and then each block's scales, and those times -LARGE
 
-    def unpacking(self) -> "CentredWeights":
+    def unpacking(self) -> Self:
         k, it = self.k, self.workload.format
         blocks = it.blocks(self.workload.depth)
         terms = k.private("terms", (1 + 2 * blocks * self.vectors) * self.lanes)
@@ -42,7 +43,7 @@ class CentredWeights(Weights):
                 scale = self.of_block("scales", block, vector)
                 k.store(terms, self.term_at(block, vector, 0), scale)
                 k.store(terms, self.term_at(block, vector, 1), scale * -LARGE)
-        return CentredWeights(**vars(super().unpacking()) | {"terms": terms})
+        return replace(super().unpacking(), terms=terms)
 
     def term_at(self, block: Expr, vector: int, number: int) -> Expr:
         return (1 + (block * self.vectors + vector) * 2 + number) * self.lanes

@@ -4,6 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Self
 
 from remote_tune.compiler.kernel import KernelWriter, Register
 from remote_tune.compiler.tensor import WORD, Tensor
@@ -83,7 +84,7 @@ class Weights:
 
         return load
 
-    def unpacking(self) -> "Weights":
+    def unpacking(self) -> Self:
         """Put all their operands in the task's own memory, for its tiles to share."""
         k, blocks = self.k, self.workload.format.blocks(self.workload.depth)
         size = blocks * self.steps * self.operands * self.vectors * self.lanes
