@@ -18,7 +18,7 @@ WHOLE = -1  # in place of an axis: more than its last row is needed
 
 def last_row(g: GraphBuilder, x: Value, needed: Iterable[Value]) -> Value:
     """Add `x[..., -1:, :]`. The tensors in `needed` are wanted whole."""
-    axes, layers = dict.fromkeys(needed, WHOLE) | {x: x.rank - 2}, []
+    axes, layers = dict.fromkeys(needed, WHOLE) | {x: x.rank - 2}, list[Layer]()
     for layer in reversed(g.operations):
         if axes.keys().isdisjoint(layer.outputs):
             continue

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from remote_tune.quantizing.quantizer import Plan, Progress, Quantizer
 
-# Other samples will give another error, so a plan leaves room for so many standard errors.
-MARGIN = 3
+# Other samples will give another error. A plan leaves room for three standard errors of the
+# difference between two sets.
+MARGIN = 3 * 2**0.5
 MOST_ADDITIONS = 6
 LEAST_HARM = 1e-5
 

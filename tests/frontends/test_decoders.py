@@ -1,6 +1,10 @@
 """Decoders: a cache of keys that grows in place, and entry points for a prompt and for a token."""
 
+import itertools
+import runpy
+
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
@@ -26,7 +30,7 @@ from tests.support.decoders import (
     runtime_logits,
 )
 from tests.support.deployment import python_module
-from tests.support.farm import called
+from tests.support.farm import ROOT, called
 from tests.support.onnx_graphs import answer
 from tests.support.onnx_text import write
 from tests.support.resized import runs_of
@@ -125,6 +129,25 @@ def test_a_dimension_that_is_named_as_a_sum_needs_no_option(tmp_path):
         load_model(path)
     assert load_model(path, dims={"past": 2, "new": 3}).inputs["x_5"].shape == (5,)
     assert load_model(path, dims={"past": (0, 7), "new": 3}).dimensions[-1].range == "3..10"
+
+
+def test_the_example_generates_the_runtimes_tokens(cpu, tmp_path):
+    graph, names = (
+        onnx.load(path := decoder(tmp_path / "m.onnx")),
+        {"ids": "input_ids", "mask": "attention_mask"},
+    )
+    for x in graph.graph.input:
+        x.name = names.get(x.name, x.name)
+    for node in graph.graph.node:
+        node.input[:] = [names.get(x, x) for x in node.input]
+    onnx.save(graph, renamed := tmp_path / "renamed.onnx")
+    export_library(load_model(renamed, last_token="logits", **OPTIONS), tmp_path, cpu, check=False)
+    generate, tokens = runpy.run_path(ROOT / "examples/generate.py")["generate"], list(range(20))
+    with python_module(tmp_path).Model() as ours:
+        for token in itertools.islice(generate(ours, tokens), 6):
+            assert token == next(runtime_logits(path, [feed(tokens, 0)]))[0, -1].argmax()
+            tokens.append(token)
+    assert len(tokens) == 26
 
 
 def test_a_mask_with_padding_is_refused(cpu, tmp_path):

@@ -82,11 +82,8 @@ class ModelTuning(Card, list[TuneResult]):
         for x in self.entries or [self]:
             if x.best_ms and x.default_ms and x.speedup:
                 times = f"{x.best_ms:.4g} ms against {x.default_ms:.4g} ms"
-                bounds = ", ".join(f"{name} {n}" for name, n in _bounds(x.model).items())
-                gain, where = (
-                    x.speedup.text("the defaults'"),
-                    f", up to {bounds}" if self.entries and bounds else "",
-                )
+                gain = x.speedup.text("the defaults'")
+                where = f", {_up_to(x.model)}" if self.entries and x.model.dimensions else ""
                 rows.append(("whole", f"{times}: {gain}{where}"))
         if self.forms:
             each = (
@@ -106,6 +103,10 @@ class ModelTuning(Card, list[TuneResult]):
 
 def _bounds(model: Model) -> dict[str, int]:
     return {dimension.name: dimension.high for dimension in model.dimensions}
+
+
+def _up_to(entry: Model) -> str:
+    return "up to " + ", ".join(f"{name} {n}" for name, n in _bounds(entry).items())
 
 
 def tune_model(
@@ -134,7 +135,12 @@ def tune_model(
     fixed = {name: x for name, x in given.items() if not model.sizes_of({name: x})}
     for entry, terms in _shared_budget(model.entries, options):
         each.append(_tune_entry(session, entry, given if entry is own else fixed, check, terms))
-    ran, notes = each[model.entries.index(own)].run, dict.fromkeys(x for y in each for x in y.notes)
+    ran = each[model.entries.index(own)].run
+    notes = dict.fromkeys(
+        x if all(x in other.notes for other in each) else f"{_up_to(y.model)}, {x}"
+        for y in each
+        for x in y.notes
+    )
     return ModelTuning(itertools.chain(*each), model, ran, each[0]._choice, list(notes), each)
 
 

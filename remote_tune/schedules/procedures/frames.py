@@ -1,7 +1,6 @@
 """Colour conversion, resizing and scaling of a camera's frame, in one kernel.
 
-Each pixel that a result mixes is converted and clamped first, as OpenCV's calls do it. Its bytes
-are gathered a word at a time, and a word often serves both neighbours.
+Each pixel that a result mixes is converted and clamped first, as OpenCV's calls do it.
 """
 
 from collections.abc import Sequence
@@ -11,18 +10,19 @@ import numpy as np
 
 from remote_tune.compiler.builder import ProgramBuilder
 from remote_tune.compiler.kernel import KernelWriter
-from remote_tune.compiler.tensor import WORD, Tensor, floor_power_of_two, pieces
+from remote_tune.compiler.tensor import Tensor, floor_power_of_two, pieces
 from remote_tune.expressions.arrays import Array
 from remote_tune.expressions.formulas import clamp, index_in
 from remote_tune.expressions.functions import maximum
-from remote_tune.expressions.nodes import Expr, Node, bitcast
+from remote_tune.expressions.nodes import Expr, Node
 from remote_tune.graph.procedures import FrameConversion
 from remote_tune.images.preprocessing import ImageInput
 from remote_tune.schedules.bounds import ceil_div
 from remote_tune.schedules.limits import Limits
+from remote_tune.schedules.procedures.pixels import PIXELS, Windows, Words
 
 OPERATIONS = 100  # for a pixel, roughly
-MAX_LANES = 8
+MAX_GATHERED = 8  # lanes
 
 
 @dataclass(frozen=True)
@@ -46,9 +46,10 @@ class _Taps:
 def emit(
     builder: ProgramBuilder, limits: Limits, terms: FrameConversion, data: Tensor, output: Tensor
 ) -> None:
-    code = _Conversion(builder, terms.target, data, output)
+    code = _Conversion(builder, limits, terms.target, data, output)
     width, height = code.width, code.height
-    lanes = min(limits.lanes, MAX_LANES, floor_power_of_two(width))
+    most = limits.lanes if code.has_windows else min(limits.lanes, MAX_GATHERED)
+    lanes = min(most, floor_power_of_two(width))
     with builder.kernel("frame", "float32", OPERATIONS * width * height) as k:
         for column, row in k.grid(ceil_div(width, lanes), height):
             for is_whole in k.cases((column + 1) * lanes <= width):
@@ -59,48 +60,37 @@ def emit(
 
 class _Conversion:
     def __init__(
-        self, builder: ProgramBuilder, target: ImageInput, data: Tensor, output: Tensor
+        self,
+        builder: ProgramBuilder,
+        limits: Limits,
+        target: ImageInput,
+        data: Tensor,
+        output: Tensor,
     ) -> None:
         assert target.frame
-        self._target, self._frame, self._data, self._output = target, target.frame, data, output
+        self._target, self._frame, self._output = target, target.frame, output
         self._row_bytes = target.frame.width * target.frame.layout.pixel_bytes
         across, down = _Taps.of(target, 0), _Taps.of(target, 1)
         self.width, self.height = len(across.shares), len(down.shares)
         self._shares = [builder.constant("shares", x.shares) for x in (across, down)]
         self._rows = [builder.constant("rows", x.astype(np.int32)) for x in down.places]
-        self._words: list[tuple[bool, Tensor]] = []  # the plane of each, and where it starts
-        # For each tap and component: its word, and its shift within that.
-        self._bytes: list[list[tuple[int, Tensor | int]]] = [[] for _ in across.places]
-        found: list[tuple[bool, Array]] = []
         components = target.frame.layout.components
-        for tap, x in enumerate(across.places):
-            places = [(c.is_below, c.first + x // c.shared * c.step) for c in components]
-            for plane, own in places:
-                holders = (
-                    n
-                    for n, (other, starts) in enumerate(found)
-                    if other == plane and ((own - starts) // WORD == 0).all()
-                )
-                if (number := next(holders, len(found))) == len(found):
-                    least = np.min([y for other, y in places if other == plane], 0)
-                    found.append((plane, np.minimum(least, self._row_bytes - WORD)))
-                    self._words.append(
-                        (plane, builder.constant("starts", found[-1][1].astype("i4")))
-                    )
-                shifts = (8 * (own - found[number][1])).astype(np.int32)
-                is_fixed = (shifts == shifts[0]).all()
-                shift = int(shifts[0]) if is_fixed else builder.constant("shifts", shifts)
-                self._bytes[tap].append((number, shift))
+        self._planes: list[tuple[bool, list[tuple[int, int]], Words, Windows | None]] = []
+        for is_below in sorted({c.is_below for c in components}):
+            places = {
+                (tap, n): c.first + x // c.shared * c.step
+                for tap, x in enumerate(across.places)
+                for n, c in enumerate(components)
+                if c.is_below == is_below
+            }
+            terms = builder, data, self._row_bytes, list(places.values())
+            self._planes.append((is_below, [*places], Words(*terms), Windows.of(limits, *terms)))
+        self.has_windows = all(x[-1] for x in self._planes)
 
     def write(self, k: KernelWriter, row: Expr, first: Expr, lanes: int) -> None:
         """Write some neighbouring pixels of a row."""
-        room = self._row_bytes - WORD + 1
-        starts = [
-            [index_in(k.load(table, first + n, 1, "int32"), room) for n in range(lanes)]
-            for _, table in self._words
-        ]
         rows = (index_in(k.load(x, row, 1, "int32"), self._frame.height) for x in self._rows)
-        lines = [self._line(k, y, starts, first, lanes) for y in rows]
+        lines = [self._line(k, y, first, lanes) for y in rows]
         values = _mixed(k, lines, self._shares[1], row, 1)
         if self._target.channels < len(values):
             values = [0.299 * values[0] + 0.587 * values[1] + 0.114 * values[2]]
@@ -117,21 +107,19 @@ class _Conversion:
                 picks = [x % count * lanes + x // count for x in range(n * lanes, (n + 1) * lanes)]
                 k.store(self._output, pixel * count + n * lanes, k.shuffle(values, picks))
 
-    def _line(
-        self, k: KernelWriter, y: Expr, starts: Sequence[Sequence[Expr]], first: Expr, lanes: int
-    ) -> list[Node]:
+    def _line(self, k: KernelWriter, y: Expr, first: Expr, lanes: int) -> list[Node]:
         """The colours that one row of the frame gives."""
-        words, taps = [], []
-        for (is_below, _), places in zip(self._words, starts, strict=True):
+        values: dict[tuple[int, int], Node] = {}
+        for is_below, keys, words, windows in self._planes:
             base = (self._frame.height + y // 2 if is_below else y) * self._row_bytes
-            parts = [bitcast(k.load(self._data, base + x, WORD, "uint8")) for x in places]
-            words.append(k.let(k.shuffle(parts, range(lanes))))
-        for sources in self._bytes:
-            values = []
-            for number, shift in sources:
-                bits = shift if isinstance(shift, int) else k.load(shift, first, lanes, "int32")
-                values.append(k.let(((words[number] >> bits) & 255).astype("float32")))
-            taps.append(_colours(k, *values) if self._frame.layout.is_yuv else values)
+            reader = windows if windows and lanes % PIXELS == 0 else words
+            found = (k.let(x.astype("float32")) for x in reader.read(k, base, first, lanes))
+            values |= zip(keys, found, strict=True)
+        taps = [
+            [values[key] for key in sorted(values) if key[0] == tap]
+            for tap in sorted({tap for tap, _ in values})
+        ]
+        taps = [_colours(k, *x) for x in taps] if self._frame.layout.is_yuv else taps
         return _mixed(k, taps, self._shares[0], first, lanes)
 
 
