@@ -47,14 +47,15 @@ def test_only_the_checks_process_loads_a_library_that_reports():
             elif isinstance(node, ast.ImportFrom):
                 yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
-    names = {*REPORTERS, "remote_tune.checking.onnx_runtime"}
-    loaders = [
-        path.name
+    served = {f"remote_tune.{package}.onnx_runtime" for package in ("checking", "quantizing")}
+    names = REPORTERS | served  # only `RemoteFile`'s process loads those, by name
+    loaders = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts)
         for path in (ROOT / "remote_tune").rglob("*.py")
         if re.search("|".join(names), path.read_text())
         and any(f"{x}.".startswith(f"{name}.") for x in imports(path) for name in names)
-    ]
-    assert loaders == ["onnx_runtime.py"]
+    }
+    assert loaders == served
 
 
 @pytest.mark.parametrize("package", ["benchmarks", "tests.support"])

@@ -22,6 +22,7 @@ THEMES = (
     ("tflite", ("convolution", "dense", "activation")),
     ("onnx", ("attention", "self_attention", "product", "transpose")),
     ("onnx", ("padded_convolution",)),
+    ("onnx", ("grouped_attention",)),
     ("onnx", ("twice", "softmax", "reshape", "part", "join")),
     ("tflite", ()),
     ("onnx", ()),

@@ -19,6 +19,7 @@ from tests.support.sketches import EXACT, MAX_ELEMENTS, Dropped, Operator
 TYPES = ("float32",) * 5 + ("int8",) * 4 + ("uint8",)
 # For the common draws, where it is not ONNX's name in capitals.
 KINDS = {"MatMul": "BATCH_MATMUL", "Mod": "FLOOR_MOD", "ReduceMean": "MEAN", "ReduceSum": "SUM"}
+NO_REFERENCE = ("CEIL", "ELU", "ROUND")  # LiteRT 2.3's reference kernels lack them
 
 
 @dataclass(eq=False)
@@ -144,14 +145,15 @@ class Sketch(sketches.Sketch):
         is_plain = to is not None and to.scale is None
         reals = [x.real() if isinstance(x, Tensor) else x for x in inputs]
         blanks = [Tensor(np.zeros(()), to if is_plain else Form()) for _ in range(count)]
-        (results,) = _run(Operator(kind, reals, blanks, options), "BUILTIN_REF")
+        plainest = "BUILTIN_WITHOUT_DEFAULT_DELEGATES" if kind in NO_REFERENCE else "BUILTIN_REF"
+        (results,) = _run(Operator(kind, reals, blanks, options), plainest)
         top = max(np.abs(x.values).max(initial=0) for x in results)
         if not all(0 < x.values.size <= MAX_ELEMENTS and x.rank < 6 for x in results):
             raise Dropped("its size")
         if not 0.05 < top < (1e4 if is_exact else 100):
             raise Dropped("its values")
         results = [Tensor(x.values, to or self.fitted(x.values)) for x in results]
-        results, others = _run(Operator(kind, inputs, results, options), "AUTO", "BUILTIN_REF")
+        results, others = _run(Operator(kind, inputs, results, options), "AUTO", plainest)
         for x, other in zip(results, others, strict=True):
             gap = np.abs(x.values.astype("f8") - other.values).max()
             if gap > (max(steps, 1) if x.form.scale is not None else 1e-5 * top):

@@ -135,6 +135,25 @@ def self_attention(s, x):
     return s.op("MatMul", s.op("Softmax", s.op("MatMul", query, keys), axis=x.rank - 1), values)
 
 
+@draw(1)
+def grouped_attention(s, x):
+    """Each head of keys and values serves several of the query's."""
+    if x.rank not in (3, 4):
+        return None
+    (*batch, heads, length, width), group = x.shape, s.randint(2, 3)
+
+    def repeated(y):
+        y = s.listed("Reshape", y, 5, shape=[*batch, heads, 1, length, width])
+        y = s.listed("Expand", y, 8, shape=[group, 1, 1])
+        return s.listed("Reshape", y, 5, shape=[*batch, heads * group, length, width])
+
+    query = s.input([*batch, heads * group, s.choice([1, length]), width])
+    keys = s.op("Transpose", repeated(x), perm=[*range(x.rank - 2), x.rank - 1, x.rank - 2])
+    keys = s.op("Mul", keys, s.constant(s.uniform(0.2, 1))) if s.maybe() else keys
+    shares = s.op("Softmax", s.op("MatMul", query, keys), axis=x.rank - 1)
+    return s.op("MatMul", shares, repeated(s.like(x)))
+
+
 @draw(9)
 def activation(s, x):
     plain = "Relu Relu Relu Sigmoid Tanh Erf Neg Abs Exp Softplus Softsign HardSwish Mish Gelu Sin"
