@@ -70,7 +70,7 @@ def test_an_export_holds_images(opencl, tmp_path):
     weights, settings = {"w": X.astype("f2").tobytes()}, Settings(opencl.device, one_source=True)
     contents = tables.Contents(program, settings, (), program.buffers[:2], weights, {})
     library = tables.link("model", Platform(architecture()), [contents])
-    (tmp_path / "libmodel.so").write_bytes(library)
+    (tmp_path / "libmodel.so").write_bytes(b"".join(library))
     assert (python_module(tmp_path).Model().run(-X / 2)["y"] == X / 2).all()
     described = json.dumps(manifest.manifest(program)["buffers"])
     assert (described.count("storage"), described.count('"storage": "image"')) == (2, 2)
