@@ -22,6 +22,7 @@ from remote_tune.tuning.builders import Built
 from remote_tune.tuning.comparison import Steps
 from remote_tune.tuning.results import TuneResult
 from remote_tune.tuning.spending import Budget, next_task
+from remote_tune.tuning.summary import result_of
 from remote_tune.tuning.task import Conclusion, Task
 
 BUILD_ATTEMPTS = 3
@@ -111,7 +112,10 @@ class Job:
             self._client.withdraw()
 
     def results(self) -> list[TuneResult]:
-        return [task.result(dict(self._time_s), self.is_out_of_time) for task in self.tasks]
+        return [
+            result_of(task, self.clock(), dict(self._time_s), self.is_out_of_time)
+            for task in self.tasks
+        ]
 
     def search(self, deadline: Callable[[], float]) -> None:
         """Search until the budget is spent, or the clock passes a deadline that may move."""

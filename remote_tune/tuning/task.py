@@ -3,12 +3,11 @@
 import dataclasses
 import math
 import statistics
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from remote_tune.errors import UnreachableError, option
+from remote_tune.errors import UnreachableError
 from remote_tune.program.program import Program
 from remote_tune.program.trial import Measurement, Outcome, Result, Timing, Trial
 from remote_tune.protocol import wire
@@ -21,12 +20,11 @@ from remote_tune.schedules.candidates import Candidate, Candidates
 from remote_tune.schedules.registry import BUILT_IN
 from remote_tune.search.space import Config
 from remote_tune.search.strategy import Search
-from remote_tune.tuning import watchdog
+from remote_tune.tuning import pruning, watchdog
 from remote_tune.tuning.client import TrackerClient
 from remote_tune.tuning.comparison import Comparison
 from remote_tune.tuning.data import TestData, run_limit_s
 from remote_tune.tuning.default_reference import DefaultAsReference
-from remote_tune.tuning.results import Failure, TuneResult
 
 FINALISTS = 4
 MOST_SAMPLES = 7  # in the search; the best few are timed again anyway
@@ -34,7 +32,6 @@ LOSER_FACTOR = 1.3  # times the best; a slower candidate is not timed again
 DOUBTED = 8  # of the fastest trials, those that were disturbed are timed again
 CLEAR_GAIN, SOME_GAIN = 0.95, 0.99
 REGROUPINGS = 3  # other work-group sizes to try for a kernel that is clearly the best so far
-MAX_HANGS = 2  # of one kernel, before its other work-group sizes are given up
 WARM_START_AT = (1, 6, 12, 20, 32)  # trials; in a list, the neighbours learn more meanwhile
 
 
@@ -73,7 +70,7 @@ class Task:
         clock: Callable[[], float],
         by_default: DefaultAsReference,
     ) -> None:
-        self.candidates, self.weight, self._by_default = candidates, weight, by_default
+        self.candidates, self.weight, self.by_default = candidates, weight, by_default
         self._client, self._records, self._clock = client, records, clock
         workload, target = candidates.workload, candidates.target
         self._timeout_s = timeout_s or run_limit_s(workload.flops)
@@ -87,7 +84,7 @@ class Task:
         self.curve: list[tuple[float, float]] = []
         self._by_program: dict[str, Record | None] = {}
         self._rechecked: set[int] = set()
-        self._asked, self._runs_whole = 0, False
+        self._asked, self.runs_whole = 0, False
         is_ours, knobs = candidates.spaces[0][0] in BUILT_IN, len(candidates.knob_names)
         self._search = Search(candidates.features(), knobs, seed, candidates.prior, is_ours)
         self._search.suggest([candidates.default])
@@ -168,7 +165,7 @@ class Task:
     def trial_in_turns(
         self, rows: Sequence[int], programs: Sequence[Program], timing: Timing
     ) -> Trial:
-        self._runs_whole |= any(map(watchdog.runs_whole, programs))
+        self.runs_whole |= any(map(watchdog.runs_whole, programs))
         timing = dataclasses.replace(
             timing, run_limit_s=self._timeout_s, cold_bytes=self._cold_bytes
         )
@@ -185,7 +182,7 @@ class Task:
         self, row: int, program: Program | None, result: Result, disturbed: bool = False
     ) -> None:
         candidate, (measurement,) = self.candidates[row], result.measurements
-        limit = _group_limit(program, measurement, self.candidates.limits.legal_group)
+        limit = pruning.group_limit(program, measurement, self.candidates.limits.legal_group)
         group = self.candidates.extent(row, "group")
         if measurement.outcome is Outcome.OK and 0 < limit < group:
             group = math.prod(candidate.held_to(limit).group.values())
@@ -289,45 +286,7 @@ class Task:
     def store_source(self, source: str) -> None:
         self._records.set_source(self._study, source)
 
-    def result(self, time_s: dict[str, float], is_out_of_time: bool) -> TuneResult:
-        best, best_ms, default_ms = self._standing()
-        failures = [
-            Failure(self.candidates[row], record.measurement.outcome, record.measurement.message)
-            for row, record in self.done.items()
-            if record.measurement.outcome is not Outcome.OK
-        ]
-        notes = list(self._by_default.notes)
-        if is_out_of_time and len(self.done) == 1 and not (self.exhausted or self.place):
-            cure = f"Give a longer {option('time_s')}"
-            notes.append(f"nothing was searched: the time allowed only the default. {cure}")
-        if best in self.done and (limit := self.done[best].group_limit):
-            notes.append(f"the driver allows this kernel work-groups of at most {limit}")
-        if best is not None and self._runs_whole:
-            device = self.candidates.target.device
-            slowest_ms = max(r.measurement.latency_ms or 0.0 for r in self.done.values())
-            of_best = watchdog.warnings(device, best_ms, "the best")
-            notes += of_best or watchdog.warnings(device, slowest_ms, "the slowest trial")
-        return TuneResult(
-            workload=self.candidates.workload,
-            target=self.candidates.target,
-            trials=len(self.done),
-            new_trials=self.new_trials,
-            outcomes=dict(Counter(r.measurement.outcome for r in self.done.values()).most_common()),
-            failures=tuple(failures),
-            notes=tuple(notes),
-            default_ms=default_ms,
-            best_ms=best_ms,
-            winner=None if best is None else self.as_launched(best),
-            confirmed=bool(self.conclusion),
-            throttled=sum(record.sensors.throttled for record in self.done.values()),
-            wall_s=self._clock(),
-            curve=tuple(self.curve),
-            time_s=time_s,
-            speedup=self.conclusion.speedup if self.conclusion else None,
-            disturbed=sum(record.disturbed for record in self.done.values()),
-        )
-
-    def _standing(self) -> tuple[int | None, float | None, float | None]:
+    def standing(self) -> tuple[int | None, float | None, float | None]:
         """The best row, its time and the default's."""
         if final := self.conclusion:
             before = final.default_samples_ms
@@ -370,7 +329,7 @@ class Task:
     def _test_data(self) -> TestData:
         workload = self.candidates.workload
         inputs = workload.sample_inputs()
-        expected = workload.reference(inputs) | self._by_default.expected
+        expected = workload.reference(inputs) | self.by_default.expected
         return TestData(self._client, self.candidates.target, inputs, expected)
 
     def _error_growth(self, rows: Sequence[int]) -> float:
@@ -388,30 +347,5 @@ class Task:
         )
         if latency_ms < best_ms:
             self.curve.append((self._clock(), latency_ms))
-        if record.group_limit:
-            too_large = self.candidates.column("group") > record.group_limit
-            self._search.forbid(too_large & self.candidates.as_heavy(row))
-        # No work-group size mends a compile error, and each hang costs the whole time limit.
-        if (outcome := record.measurement.outcome) in (Outcome.COMPILE_ERROR, Outcome.TIMEOUT):
-            same = self.candidates.same_kernel(row)
-            seen = Counter(r.measurement.outcome for n, r in self.done.items() if same[n])
-            enough = MAX_HANGS if outcome is Outcome.TIMEOUT else 1
-            # A watchdog's refusal is quick, and a smaller group may pass.
-            refused = record.measurement.not_launched
-            if seen[outcome] >= enough and not (seen[Outcome.OK] or refused):
-                self._search.forbid(same)
-
-
-def _group_limit(program: Program | None, measurement: Measurement, legal: int) -> int:
-    """The work-group size that the driver turned out to allow, if that narrows the space."""
-    if measurement.refused_group:
-        return max(1, measurement.refused_group - 1)
-    launches = program.launches if program else ()
-    pairs = zip(launches, measurement.launches, strict=False)
-    # Among several kernels, the searched one shows only by being held below its size.
-    held = [
-        ran.limit
-        for launch, ran in pairs
-        if 0 < ran.limit < (legal if len(launches) == 1 else math.prod(launch.local_size))
-    ]
-    return min(held, default=0)
+        for rows in pruning.ruled_out(self.candidates, self.done, row):
+            self._search.forbid(rows)
