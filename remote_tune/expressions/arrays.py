@@ -101,3 +101,10 @@ class _Evaluation:
         if op == "bitcast":
             return args[0].view(node.dtype)
         return args[0] if op == "cast" else _FUNCTIONS[op](*args)
+
+
+def exact_float16(values: Array) -> Array | None:
+    """The values in float16, or None if that would change any."""
+    with np.errstate(over="ignore"):
+        halves = values.astype(np.float16, order="C")
+    return halves if np.array_equal(halves, values) else None

@@ -6,11 +6,9 @@ Many models are trained in float16, and published in float32. The arithmetic sta
 import math
 from dataclasses import replace
 
-import numpy as np
-
 from remote_tune.compiler.builder import ProgramBuilder
 from remote_tune.compiler.tensor import Tensor
-from remote_tune.expressions.arrays import Array
+from remote_tune.expressions.arrays import exact_float16
 from remote_tune.graph.layers import Layer, TunedLayer
 from remote_tune.graph.model import Model
 from remote_tune.graph.operations import Value
@@ -46,15 +44,9 @@ def weights_of(layer: Layer) -> Value | None:
 
 def narrowed_if_exact(builder: ProgramBuilder, weights: Tensor) -> Tensor:
     values = builder.values(weights)
-    if _exactly(values[..., :1]) is None or (halves := _exactly(values)) is None:
+    if exact_float16(values[..., :1]) is None or (halves := exact_float16(values)) is None:
         return weights
     return replace(builder.constant(weights.hint, halves), stays_narrow=True)
-
-
-def _exactly(values: Array) -> Array | None:
-    with np.errstate(over="ignore"):
-        halves = values.astype(np.float16, order="C")
-    return halves if np.array_equal(halves, values) else None
 
 
 def _widens_cheaply(target: Target) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from remote_tune.errors import UsageError
-from remote_tune.expressions.arrays import Array, evaluate
+from remote_tune.expressions.arrays import Array, evaluate, exact_float16
 from remote_tune.expressions.formulas import Formula, upper
 from remote_tune.expressions.nodes import Expr, cast
 from remote_tune.graph.building import Blocked, GraphBuilder, Unsupported, same_size
@@ -31,11 +31,8 @@ def packed(
     """Pack a row of bytes for each column, lowest bits first, with its blocks' scales and zeros."""
     columns, middle = len(data), 1 << bits - 1
     zeros = None if zeros is None or (zeros == middle).all() else zeros.reshape(columns, -1)
-    with np.errstate(over="ignore"):
-        halves = scales.astype(np.float16)
-    scales = (halves if np.array_equal(halves, scales) else scales.astype(np.float32)).reshape(
-        columns, -1
-    )
+    halves = exact_float16(scales)
+    scales = (scales.astype(np.float32) if halves is None else halves).reshape(columns, -1)
     zero_points = "" if zeros is None else "uint8" if zeros.dtype.kind in "iu" else "float32"
     it, data = BlockFormat(bits, block, zero_points, scales.dtype.name), data.reshape(columns, -1)
     extra = it.blocks(depth) * block * bits // 8 - data.shape[1]
