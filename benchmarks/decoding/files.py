@@ -1,6 +1,5 @@
 """The published decoders, each made by its makers' own exporter. They join the zoo's folder."""
 
-import os
 import subprocess
 import sys
 import tarfile
@@ -18,8 +17,6 @@ QUANTIZE = """import ctypes, sys, llama_cpp as c
 terms = c.llama_model_quantize_default_params()
 terms.ftype = c.LLAMA_FTYPE_MOSTLY_Q4_0
 sys.exit(c.llama_model_quantize(*map(str.encode, sys.argv[1:]), ctypes.byref(terms)))"""
-
-os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
 def _run(*words):
